@@ -1,0 +1,53 @@
+# Sourced by the other scripts.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+
+cache=${PPLFUZZ_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/pplfuzz-test}
+[[ $cache == /* ]] || cache=$PWD/$cache
+
+have() { command -v "$1" >/dev/null; }
+
+# rustup puts cargo here, and only a login shell learns of it.
+have cargo || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+die() {
+    say "$@"
+    exit 1
+}
+
+# Keeps two scripts from filling the same part of the cache at once. Held until the shell exits.
+lock_cache() {
+    mkdir -p "$cache"
+    if have flock; then
+        exec 9>"$cache/$1.lock"
+        flock 9
+    fi
+}
+
+# Prints the path of a virtual environment that holds scripts/requirements.txt.
+python_env() (
+    local folder=$cache/venv list=$root/scripts/requirements.txt
+    lock_cache venv
+    # The copy of the list is written last, so an interrupted install is done again.
+    if ! cmp -s "$list" "$folder/requirements.txt" || ! [[ -x $folder/bin/python ]]; then
+        "$root/scripts/setup" --only python >&2 || exit
+        say "installing scripts/requirements.txt in $folder"
+        python3 -m venv --clear "$folder" >&2 || exit
+        "$folder/bin/python" -m pip install --quiet --disable-pip-version-check -r "$list" >&2 || exit
+        cp "$list" "$folder/requirements.txt" || exit
+    fi
+    echo "$folder"
+)
+
+# Runs cargo in this checkout. The scripts all pass --release, so that they share one compiled llama.cpp.
+run_cargo() (
+    cd "$root" || exit
+    # llama.cpp's CMake uses ccache when it finds it. Relative paths let its entries serve another checkout.
+    export CCACHE_BASEDIR=${CCACHE_BASEDIR:-$root} CCACHE_NOHASHDIR=1
+    # With this set, llama.cpp is compiled without its vector kernels.
+    unset SOURCE_DATE_EPOCH
+    exec cargo "$@"
+)
