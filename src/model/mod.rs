@@ -1,0 +1,32 @@
+//! Models as part of a case: recipes that become GGUF bytes, facts about any GGUF, and twins of users' models.
+//!
+//! A [`Recipe`] or a [`Twin`] first becomes a [`Header`], which is enough for facts and sizes. Weights follow from
+//! the tensors' names and a seed. Only the header reader and the cache do I/O.
+
+mod blocks;
+mod builder;
+mod cache;
+mod dimension;
+mod error;
+mod facts;
+mod families;
+mod gguf;
+mod reader;
+mod recipe;
+mod search;
+mod tensor_type;
+mod tokenizer;
+mod twin;
+mod twin_layers;
+mod weights;
+
+pub use cache::ModelCache;
+pub use dimension::{Dimension, Shape};
+pub use error::{HeaderError, ModelError};
+pub use facts::ModelFacts;
+pub use families::families;
+pub use gguf::{Header, Tensor, Value};
+pub use recipe::Recipe;
+pub use tensor_type::{TensorType, WeightType};
+pub use tokenizer::PRE_TOKENIZERS;
+pub use twin::Twin;
