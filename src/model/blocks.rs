@@ -290,9 +290,9 @@ fn encode_span(stored_as: TensorType, span: &Span, centre: f32, out: &mut Vec<u8
 fn random_code_deviation(stored_as: TensorType) -> f32 {
     match stored_as {
         TensorType::IQ2_XXS | TensorType::IQ2_XS | TensorType::IQ2_S => 55.0,
-        TensorType::IQ3_XXS => 150.0,
+        TensorType::IQ3_XXS => 142.0,
         TensorType::IQ3_S => 140.0,
-        TensorType::IQ1_S | TensorType::IQ1_M => 7.4,
+        TensorType::IQ1_S | TensorType::IQ1_M => 7.2,
         TensorType::TQ1_0 => 0.82,
         TensorType::TQ2_0 => 0.71,
         TensorType::NVFP4 => 2.9,

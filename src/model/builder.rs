@@ -89,13 +89,10 @@ impl<'a> Builder<'a> {
         self.token_table("output");
     }
 
-    /// Embeddings that double as the output matrix, unless large activations make them too large for that.
+    /// Embeddings that double as the output matrix.
     pub fn tied_embeddings(&mut self, last_norm: &str) {
         self.token_table("token_embd");
         self.vectors(&[last_norm]);
-        if self.recipe.large_activations {
-            self.token_table("output");
-        }
     }
 
     fn token_table(&mut self, stem: &str) {

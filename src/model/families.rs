@@ -43,13 +43,15 @@ const LATENT: &[Range] = &[
     Range::new(RopeSize, 32, &[32, 64]).down_to(16),
 ];
 const SSM_HEADS: &[Range] = &[
-    Range::new(SsmGroups, 2, &[1, 2, 3, 4, 8]),
+    // Older builds take only powers of two, which is what real models have.
+    Range::new(SsmGroups, 2, &[1, 2, 4, 8]),
     Range::new(SsmHeadsPerGroup, 2, &[1, 2, 3, 4, 8]),
     Range::new(ConvKernel, 4, &[3, 4]),
 ];
 const MAMBA2: &[Range] =
     &[Range::new(SsmHeadSize, 32, &[16, 32, 64, 80, 128]), Range::new(SsmState, 16, &[16, 32, 64, 128, 256])];
-const DELTA_NET: &[Range] = &[Range::new(SsmHeadSize, 32, &[32, 64, 128]).down_to(16)];
+/// Real models have 128, and older builds abort on heads below 64.
+const DELTA_NET: &[Range] = &[Range::new(SsmHeadSize, 64, &[64, 128]).down_to(16)];
 const RWKV7: &[Range] = &[
     Range::new(WkvHeads, 2, &[1, 2, 3, 4, 5, 8]),
     // GPU and AVX-512 kernels take only the head sizes of real models.

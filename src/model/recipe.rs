@@ -129,6 +129,11 @@ impl Recipe {
         if !u64::from(width).is_multiple_of(block) {
             return Err(format!("it is {width} wide, and {} needs a multiple of {block}", self.weights));
         }
+        // Some builds assert this, and it holds in real models.
+        let (inner, state) = (2 * width, self.get(Dimension::SsmState));
+        if state > 0 && !inner.is_multiple_of(state) {
+            return Err(format!("{} is {state}, and must divide the {inner} values of all heads", Dimension::SsmState));
+        }
         // Per-layer embeddings multiply the residual stream with no norm between, so a healthy build would overflow.
         if self.large_activations && self.get(Dimension::PerLayerWidth) > 0 {
             return Err(format!("large activations need {} to be 0", Dimension::PerLayerWidth));

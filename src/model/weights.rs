@@ -30,13 +30,16 @@ pub(super) struct Weights<'a> {
     seed: u64,
     /// The size of whatever is added to the residual stream.
     residual: f32,
+    /// Whether the embeddings double as the output matrix.
+    tied: bool,
     gemma: bool,
 }
 
 impl<'a> Weights<'a> {
     pub fn new(header: &'a Header, seed: u64, large_activations: bool) -> Self {
         let residual = if large_activations { LARGE } else { 1.0 };
-        Self { header, seed, residual, gemma: header.architecture().starts_with("gemma") }
+        let tied = header.tensor("output.weight").is_none();
+        Self { header, seed, residual, tied, gemma: header.architecture().starts_with("gemma") }
     }
 
     /// The whole file.
@@ -123,7 +126,9 @@ impl<'a> Weights<'a> {
     fn embedding_deviation(&self) -> f32 {
         let width = self.header.number("embedding_length").max(1) as f32;
         let scaled_by = self.float("embedding_scale").unwrap_or(if self.gemma { width.sqrt() } else { 1.0 });
-        (self.residual / scaled_by).min(MOST_DEVIATION)
+        // Large embeddings would make a poor output matrix.
+        let size = if self.tied { 1.0 } else { self.residual };
+        (size / scaled_by).min(MOST_DEVIATION)
     }
 
     /// Of the logits before the architecture scales them.
@@ -136,7 +141,7 @@ impl<'a> Weights<'a> {
     /// Where the embeddings double as the output matrix, this norm sets the size of the logits. Its weights then take
     /// both signs, or every token would predict itself with certainty.
     fn last_norm(&self, tensor: &Tensor) -> Spread {
-        if self.header.tensor("output.weight").is_some() {
+        if !self.tied {
             return near(1.0);
         }
         around(0.0, self.logit_deviation() / self.embedding_deviation() / (tensor.row_length() as f32).sqrt())
