@@ -15,6 +15,8 @@ mod reader;
 mod recipe;
 mod search;
 mod tensor_type;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod twin;
 mod twin_layers;
