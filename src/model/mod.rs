@@ -20,6 +20,7 @@ mod tests;
 mod tokenizer;
 mod twin;
 mod twin_layers;
+mod twin_narrowing;
 mod weights;
 
 pub use cache::ModelCache;

@@ -8,15 +8,13 @@ use std::sync::Arc;
 use super::error::excerpt;
 use super::tokenizer::{self, SENTENCEPIECE};
 use super::twin_layers::Layers;
+use super::twin_narrowing::Narrowing;
 use super::weights::Weights;
-use super::{Header, HeaderError, ModelError, ModelFacts, Tensor, Value};
+use super::{Header, HeaderError, ModelError, ModelFacts, Tensor, TensorType, Value};
 
 /// A multiple of 64, like most real vocabularies, so that the output matrix takes the same kernels.
 const VOCABULARY: u32 = 320;
 const KEPT_GENERAL_KEYS: [&str; 3] = ["general.architecture", "general.file_type", "general.quantization_version"];
-/// The settings that give the hidden size of a feed-forward network.
-const HIDDEN_SIZES: [&str; 3] =
-    ["feed_forward_length", "expert_feed_forward_length", "expert_shared_feed_forward_length"];
 
 #[derive(Debug)]
 struct Original {
@@ -35,8 +33,7 @@ pub struct Twin {
     layers: Vec<usize>,
     experts: u32,
     experts_used: u32,
-    /// What the hidden sizes of feed-forward networks are divided by.
-    narrowing: u32,
+    narrowing: Narrowing,
 }
 
 impl Twin {
@@ -73,7 +70,7 @@ impl Twin {
         let layers = Layers::of(&header);
         let kept = layers.representatives(&header);
         let original = Arc::new(Original { header, layers, vocabulary, pre_tokenizer, adds_bos });
-        Ok(Self { original, layers: kept, experts, experts_used, narrowing: 1 })
+        Ok(Self { original, layers: kept, experts, experts_used, narrowing: Narrowing::NONE })
     }
 
     pub fn to_gguf(&self) -> Result<Vec<u8>, ModelError> {
@@ -100,8 +97,8 @@ impl Twin {
     pub fn simpler(&self) -> Vec<Self> {
         let fewer_layers =
             self.original.layers.fewer(&self.layers).into_iter().map(|layers| Self { layers, ..self.clone() });
-        let narrowings = [16, 8, 4, 3, 2].into_iter().filter_map(|factor| self.narrowing.checked_mul(factor));
-        let narrower = narrowings.filter(|by| self.can_narrow(*by)).map(|narrowing| Self { narrowing, ..self.clone() });
+        let narrower =
+            self.narrowing.further(&self.original.header).map(|narrowing| Self { narrowing, ..self.clone() });
         let mut candidates: Vec<Self> = fewer_layers.chain(narrower).collect();
         // Where the number used differs by layer, it stays as it is.
         if self.original.header.setting("expert_used_count").is_some_and(|used| used.length.is_none()) {
@@ -115,17 +112,6 @@ impl Twin {
         candidates.sort_by_cached_key(Self::complexity);
         candidates.dedup_by_key(|twin| (twin.layers.clone(), twin.experts, twin.experts_used, twin.narrowing));
         candidates
-    }
-
-    fn can_narrow(&self, by: u32) -> bool {
-        let header = &self.original.header;
-        let mut sizes = HIDDEN_SIZES.iter().filter_map(|key| header.setting(key)).flat_map(Value::integers);
-        let divides = |tensor: &Tensor| match hidden_axis(tensor) {
-            Some(0) => tensor.dimensions[0].is_multiple_of(u64::from(by) * tensor.stored_as.block.max(16)),
-            Some(axis) => tensor.dimensions[axis].is_multiple_of(by.into()),
-            None => true,
-        };
-        sizes.all(|size| size.is_multiple_of(by)) && header.tensors.iter().all(divides)
     }
 
     fn header(&self) -> Header {
@@ -168,12 +154,7 @@ impl Twin {
             replace("expert_group_count", if grouped { 2 } else { 1 });
             replace("expert_group_used_count", 1);
         }
-        for key in HIDDEN_SIZES.into_iter().filter(|_| self.narrowing > 1) {
-            if let Some(sizes) = header.setting(key) {
-                let narrowed = Value::array(sizes.integers().map(|size| size / self.narrowing));
-                header.put_setting(key, Value { length: sizes.length.and(narrowed.length), ..narrowed });
-            }
-        }
+        self.narrowing.rewrite_settings(header);
         // llama.cpp tells DeepSeek-V2-Lite by its number of layers, and asks any other for this key.
         if header.architecture() == "deepseek2" && header.setting("attention.q_lora_rank").is_none() {
             header.put_setting("attention.q_lora_rank", Value::one(0u32));
@@ -182,9 +163,7 @@ impl Twin {
 
     fn resize(&self, tensor: &mut Tensor) {
         let Original { header, vocabulary, .. } = &*self.original;
-        if let Some(axis) = hidden_axis(tensor) {
-            tensor.dimensions[axis] /= u64::from(self.narrowing);
-        }
+        self.narrowing.resize(header, tensor);
         let role = tensor.role().to_owned();
         let (stem, part) = role.rsplit_once('.').unwrap_or((&role, "weight"));
         let by_token = matches!(stem, "token_embd" | "per_layer_token_embd" | "output" | "ffn_gate_tid2eid");
@@ -204,18 +183,7 @@ impl Twin {
             *length = *length / u64::from(header.number("block_count")) * self.layers.len() as u64;
         }
         if !tensor.row_length().is_multiple_of(tensor.stored_as.block) {
-            tensor.stored_as = super::TensorType::F16;
+            tensor.stored_as = TensorType::F16;
         }
     }
-}
-
-/// Which of a tensor's dimensions runs over a feed-forward network's hidden units, if any.
-fn hidden_axis(tensor: &Tensor) -> Option<usize> {
-    let (stem, part) = tensor.role().rsplit_once('.')?;
-    let axis = match (stem.trim_end_matches("_exps").trim_end_matches("_shexp"), part) {
-        ("ffn_gate" | "ffn_up" | "ffn_gate_up" | "channel_mix_key", "weight") => 1,
-        ("ffn_gate" | "ffn_up" | "ffn_gate_up", "bias") | ("ffn_down" | "channel_mix_value", "weight") => 0,
-        _ => return None,
-    };
-    (axis < tensor.dimensions.len()).then_some(axis)
 }

@@ -63,3 +63,15 @@ fn a_twin_carries_no_name_or_template() {
     }
     assert!(twin_of(original).metadata.values().all(|value| value.text() != Some("confidential")));
 }
+
+#[test]
+fn a_shrunk_twin_keeps_its_head_size_and_its_heads_per_kv_head() {
+    let wide = original("qwen3", &[(Width, 512), (KvHeads, 4), (HeadsPerKvHead, 2), (HeadSize, 64)]);
+    let mut twin = Twin::of_header(wide).unwrap();
+    while let Some(smaller) = twin.simpler().into_iter().next() {
+        twin = smaller;
+    }
+    let facts = twin.facts();
+    assert_eq!((facts.width, facts.head_size_k, facts.heads_per_kv_head), (128, 64, 2));
+    assert_eq!(facts.weights, "q4_0");
+}
