@@ -1,1 +1,20 @@
-fn main(){}
+//! Compiles the adapter against the built-in llama.cpp's headers.
+
+#[cfg(feature = "builtin")]
+#[path = "src/engine/probes.rs"]
+mod probes;
+
+fn main() {
+    println!("cargo::rerun-if-changed=src/engine/adapter.c");
+    #[cfg(feature = "builtin")]
+    {
+        let root = std::env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 says where it installed llama.cpp");
+        let include = std::path::Path::new(&root).join("include");
+        let header = std::fs::read_to_string(include.join("llama.h")).expect("llama-cpp-sys-2 installs llama.h");
+        let mut compiler = cc::Build::new();
+        for name in probes::supported_macros(include_str!("src/engine/adapter.c"), &header) {
+            compiler.define(name, None);
+        }
+        compiler.file("src/engine/adapter.c").include(include).compile("pplfuzz_adapter");
+    }
+}

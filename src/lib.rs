@@ -1,1 +1,23 @@
-pub mod model;
+//! A differential fuzzer for llama.cpp.
+
+mod case;
+mod cli;
+mod engine;
+mod error;
+mod finding;
+mod interrupt;
+mod lab;
+mod model;
+mod perplexity;
+mod terminal;
+mod verdict;
+
+pub use cli::main;
+pub use engine::serve_if_worker;
+
+/// Properties run the same cases every time, so that a failure in CI is one anybody can repeat.
+#[cfg(test)]
+fn seeded_properties(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

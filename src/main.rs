@@ -1,1 +1,4 @@
-fn main(){}
+fn main() -> std::process::ExitCode {
+    pplfuzz::serve_if_worker();
+    pplfuzz::main()
+}

@@ -1,0 +1,33 @@
+//! How long a run should take on one ordinary core. It is the same on every machine, so a seeded search can use it.
+
+use super::{Route, Run};
+use crate::model::ModelFacts;
+
+const SECONDS_PER_MULTIPLY: f64 = 1e-10;
+const SECONDS_PER_LAYER_PASS: f64 = 2e-5;
+/// Every operation ends at a barrier, which costs each extra thread a sleep and a wake.
+const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
+const SECONDS_PER_CONTEXT: f64 = 1e-3;
+
+/// For the run itself, without its prelude.
+pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
+    let (knobs, batching) = (&run.side.knobs, run.batching());
+    let tokens = f64::from(batching.chunk) * chunks as f64;
+    let smallest_call = match &run.route {
+        Route::Pieces { sizes } => sizes.iter().sum::<u32>() / sizes.len().max(1) as u32,
+        Route::Interleave { size, .. } => *size,
+        Route::Stepwise { at } => batching.chunk / (batching.chunk.saturating_sub(*at) + 1),
+        _ => batching.batch,
+    };
+    let passes = (tokens / f64::from(batching.ubatch.min(smallest_call).max(1))).ceil();
+    let cells = f64::from(batching.chunk.max(256)) * f64::from(u8::from(model.has_attention));
+    let attention = f64::from(model.layers) * cells * f64::from(model.width.max(128));
+    let threads = f64::from(knobs.threads().max(knobs.batch_threads()) - 1);
+    let per_pass = f64::from(model.layers) * (SECONDS_PER_LAYER_PASS + threads * SECONDS_PER_THREAD_LAYER_PASS);
+    SECONDS_PER_CONTEXT + tokens * (model.parameters as f64 + attention) * SECONDS_PER_MULTIPLY + passes * per_pass
+}
+
+/// Allows for pre-tokenizers whose time grows with the square of a word's length.
+pub fn tokenizing_seconds(text: &[u8]) -> f64 {
+    text.len() as f64 * 2e-6
+}

@@ -1,0 +1,142 @@
+//! What is compared, as plain data: knobs, sides, runs, relations and cases.
+
+pub mod cost;
+mod inert;
+mod knob;
+mod knobs;
+pub mod limits;
+mod relation;
+mod route;
+pub mod rules;
+mod side;
+mod text;
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::path::PathBuf;
+
+pub use knob::{Draw, Kind, Knob, Scope};
+pub use knobs::{Batching, Knobs};
+pub use relation::{Expect, Relation};
+pub use route::{MAX_SHIFTED_POSITION, Route};
+pub use side::{ParsedSide, Side, is_variable_name, quote};
+pub use text::Text;
+
+use crate::model::Recipe;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Model {
+    Generated(Recipe),
+    /// A user's GGUF file, which a finding records by path and hash.
+    File(PathBuf),
+    /// A small stand-in for a user's file, which a finding carries along.
+    Twin(PathBuf),
+}
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Model::Generated(recipe) => recipe.fmt(f),
+            Model::File(path) => path.display().fmt(f),
+            Model::Twin(_) => f.write_str("a twin of the given model, with random weights"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Run {
+    pub model: Model,
+    pub side: Side,
+    pub text: Text,
+    pub route: Route,
+    /// Earlier runs in the same worker, which have no preludes of their own. Each leaves its context to the next
+    /// if that has the same model and context settings.
+    pub prelude: Vec<Run>,
+}
+
+impl Run {
+    pub fn new(model: Model, side: Side, text: Text) -> Run {
+        Run { model, side, text, route: Route::Plain, prelude: Vec::new() }
+    }
+
+    pub fn batching(&self) -> Batching {
+        self.side.knobs.batching()
+    }
+
+    /// Sequences in its context.
+    pub fn sequences(&self) -> u32 {
+        self.route.sequences().unwrap_or(self.batching().sequences)
+    }
+
+    /// Its prelude, then itself.
+    pub fn in_order(&self) -> impl Iterator<Item = &Run> {
+        self.prelude.iter().chain([self])
+    }
+}
+
+/// Two runs and their relation. Run `a` goes to the first build, and `b` to the second.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Case {
+    pub a: Run,
+    pub b: Run,
+    pub relation: Relation,
+    pub expect: Expect,
+}
+
+impl Case {
+    /// Every run, preludes included.
+    pub fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.a.in_order().chain(self.b.in_order())
+    }
+
+    /// A copy with every run, preludes included, edited alike.
+    pub fn edited(&self, mut edit: impl FnMut(&mut Run)) -> Case {
+        let mut case = self.clone();
+        for run in [&mut case.a, &mut case.b] {
+            run.prelude.iter_mut().for_each(&mut edit);
+            edit(run);
+        }
+        case
+    }
+
+    /// A copy in which every run on side A's model has this one instead.
+    pub fn with_model(&self, model: &Model) -> Case {
+        self.edited(|run| {
+            if run.model == self.a.model {
+                run.model = model.clone();
+            }
+        })
+    }
+
+    /// A copy in which every run with the text `old` has `new` instead.
+    pub fn with_text(&self, old: &Text, new: &Text) -> Case {
+        self.edited(|run| {
+            if run.text == *old {
+                run.text = new.clone();
+            }
+        })
+    }
+
+    /// A copy with a knob set alike on every run.
+    pub fn with_knob(&self, knob: Knob, value: Option<&str>) -> Case {
+        self.edited(|run| run.side.knobs.put(knob, value))
+    }
+
+    pub fn chunk_tokens(&self) -> u32 {
+        self.a.batching().chunk
+    }
+
+    pub fn recipe(&self) -> Option<&Recipe> {
+        match &self.a.model {
+            Model::Generated(recipe) => Some(recipe),
+            _ => None,
+        }
+    }
+}
+
+/// A quick hash that is the same in every process of one release. It is not for stored files.
+pub fn fingerprint(value: &impl Hash) -> u64 {
+    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

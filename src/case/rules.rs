@@ -1,0 +1,105 @@
+//! What llama.cpp refuses, clamps or rounds differently by design, as far as a case's knobs and model tell.
+
+use super::{Case, Expect, Knob, Knobs, Relation, Route, Run};
+use crate::model::ModelFacts;
+
+/// Values in a block of each quantized cache type.
+const CACHE_BLOCK: u32 = 32;
+/// CPU flash attention splits longer caches by thread.
+const UNSPLIT_CACHE_CELLS: u32 = 256;
+
+pub fn is_quantized_cache(knobs: &Knobs, cache: Knob) -> bool {
+    !matches!(knobs.get(cache), Some("f32" | "f16" | "bf16"))
+}
+
+/// Why llama.cpp would refuse this run by its own rules, if it would.
+pub fn refusal(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<String> {
+    let knobs = &run.side.knobs;
+    let batching = knobs.batching();
+    let misfit = |cache, head_size: u32| is_quantized_cache(knobs, cache) && !head_size.is_multiple_of(CACHE_BLOCK);
+    if batching.sequences > max_sequences {
+        Some(format!("-b / -c gives {} sequences, and llama.cpp takes {max_sequences}; lower -b", batching.sequences))
+    } else if is_quantized_cache(knobs, Knob::CacheV) && knobs.is(Knob::FlashAttention, "off") {
+        Some("a quantized V cache needs flash attention".into())
+    } else if misfit(Knob::CacheK, model.head_size_k) || misfit(Knob::CacheV, model.head_size_v) {
+        Some(format!("a quantized cache needs a head size that is a multiple of {CACHE_BLOCK}"))
+    } else if model.latent_attention && knobs.get(Knob::CacheK) != knobs.get(Knob::CacheV) {
+        Some("a model with latent attention needs equal K and V cache types".into())
+    } else if knobs.is(Knob::SplitMode, "tensor") && knobs.is(Knob::FlashAttention, "off") {
+        Some("-sm tensor needs flash attention".into())
+    } else if !run.route.fits(batching.chunk, batching.batch) {
+        Some(format!("the route ({}) doesn't fit the chunk and batch", run.route))
+    } else {
+        None
+    }
+}
+
+/// The knobs with every value that can make no difference to this run reset, so that equal means the same work.
+pub fn effective(run: &Run, model: &ModelFacts) -> Knobs {
+    let mut knobs = run.side.knobs.clone();
+    let batching = knobs.batching();
+    let ubatch = batching.ubatch.min(batching.largest_call());
+    knobs.set(Knob::BatchThreads, if ubatch == 1 { knobs.threads() } else { knobs.batch_threads() });
+    knobs.set(Knob::Batch, batching.batch);
+    knobs.set(Knob::Ubatch, ubatch);
+    let idle = [
+        (Knob::FlashAttention, !model.has_attention),
+        (Knob::CacheK, !model.has_attention),
+        (Knob::CacheV, !model.has_attention),
+        (Knob::UnifiedCache, run.sequences() == 1),
+        (Knob::FullWindow, model.window == 0),
+        (Knob::NoRepack, model.coarsest_bits > 8),
+        (Knob::CpuExperts, model.experts == 0),
+        (Knob::CpuExpertLayers, model.experts == 0),
+    ];
+    idle.into_iter().filter(|(_, idle)| *idle).for_each(|(knob, _)| knobs.unset(knob));
+    knobs
+}
+
+/// What a derived relation expects of this case.
+pub fn expectation(case: &Case, model: &ModelFacts) -> Expect {
+    match case.relation {
+        Relation::Given => case.expect,
+        Relation::Threads if model.has_attention && may_split_cache_by_thread(&case.a) => Expect::Close,
+        relation => relation.expect(),
+    }
+}
+
+/// CPU flash attention sums a long F16 or F32 cache in one part a thread, when a ubatch holds one token.
+fn may_split_cache_by_thread(run: &Run) -> bool {
+    let knobs = &run.side.knobs;
+    let batching = knobs.batching();
+    let sequences = batching.busy_sequences();
+    let leaves_one = |call: u32| call % batching.ubatch == 1 || batching.ubatch == 1;
+    // With several sequences, how a batch is cut into ubatches depends on the kind of memory.
+    let one_token = run.route != Route::Plain
+        || (sequences > 1 && batching.ubatch < batching.largest_call())
+        || leaves_one(batching.batch.min(batching.chunk))
+        || leaves_one(batching.chunk % batching.batch);
+    one_token
+        && !knobs.is(Knob::FlashAttention, "off")
+        && matches!(knobs.get(Knob::CacheK), Some("f16" | "f32"))
+        && matches!(knobs.get(Knob::CacheV), Some("f16" | "f32"))
+        && batching.chunk * sequences > UNSPLIT_CACHE_CELLS
+}
+
+/// Restores what a relation demands of its runs after an edit, and says whether the case now is of that relation.
+pub fn align(case: &mut Case) -> bool {
+    let batching = case.a.side.knobs.batching();
+    match case.relation {
+        Relation::Sync => case.b.side.knobs.set(Knob::Batch, batching.ubatch),
+        Relation::History => {
+            let side = case.b.side.clone();
+            case.b.prelude.last_mut().into_iter().for_each(|run| run.side = side.clone());
+        }
+        relation if relation.is_route() => case.a.route = case.b.route.reference(),
+        _ => {}
+    }
+    let (a, b) = (&case.a.side.knobs, &case.b.side.knobs);
+    let varied = |knob: &Knob| match case.relation {
+        Relation::Given => *knob != Knob::Chunk && *knob != Knob::Chunks,
+        relation => relation.knobs().contains(knob),
+    };
+    let one_sequence = batching.sequences == 1 || !(case.relation == Relation::Sync || case.relation.is_route());
+    one_sequence && a.differences(b).iter().all(varied)
+}

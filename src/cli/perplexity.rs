@@ -1,0 +1,78 @@
+//! `pplfuzz perplexity`
+
+use std::path::Path;
+
+use clap::{Args, ValueEnum};
+
+use super::{Common, print, sides};
+use crate::case::{Run, Side, Text};
+use crate::engine::{EngineChoice, FailureKind, Stage};
+use crate::error::{Error, Exit, Result, bad_input};
+use crate::lab::{Lab, Which};
+use crate::terminal::{self, say};
+
+#[derive(Debug, Args)]
+#[command(override_usage = "pplfuzz perplexity [VAR=value]... [BUILD] -m MODEL -f TEXT [llama.cpp flags] [OPTIONS]")]
+pub struct Arguments {
+    #[command(flatten)]
+    common: Common,
+    /// A side, with -m and -f among its flags
+    #[arg(value_name = "SIDE", allow_hyphen_values = true, trailing_var_arg = true)]
+    words: Vec<String>,
+}
+
+pub fn run(Arguments { mut common, words }: Arguments) -> Result<Exit> {
+    // Our own options may stand anywhere among llama.cpp's, where clap can't tell them apart.
+    let (mut text, mut rest) = (None, Vec::new());
+    let mut words = words.into_iter();
+    while let Some(word) = words.next() {
+        let mut value = || words.next().ok_or_else(|| Error::Input(format!("{word} needs a value")));
+        match word.as_str() {
+            "--" => {}
+            "--json" => common.json = true,
+            "-v" | "--verbose" => common.verbose = true,
+            "--engine" => common.engine = EngineChoice::from_str(&value()?, false).map_err(Error::Input)?,
+            "-f" | "--file" => text = Some(sides::read_text(Path::new(&value()?))?),
+            "-bf" | "--binary-file" => text = Some(Text::from(sides::read_bytes(Path::new(&value()?))?)),
+            _ => rest.push(word),
+        }
+    }
+    let mut side = sides::complete(vec![Side::from_words(rest).map_err(Error::Input)?])?.remove(0);
+    let Some(model) = side.model.take() else { bad_input!("-m is missing: name a model") };
+    let Some(text) = text else { bad_input!("-f is missing: name a text") };
+    let setup = common.setup()?;
+    let model = sides::open_model(Path::new(&model), &setup)?;
+    let build = sides::open_build(&side, &setup)?;
+    let run = Run::new(model, sides::with_default_threads(side), text);
+
+    let mut lab = Lab::new([build.clone(), build])?;
+    if let Some(reason) = crate::case::rules::refusal(&run, &lab.facts(&run.model)?, lab.builds()[0].max_sequences) {
+        bad_input!("{reason}");
+    }
+    let scores = match lab.run(Which::A, &run)? {
+        Ok(scores) => scores,
+        Err(failure) if failure.kind == FailureKind::Unsupported => bad_input!("{failure}"),
+        Err(failure) if failure.kind == FailureKind::OutOfMemory || failure.stage == Stage::Load => {
+            return Err(Error::Unusable(failure.to_string()));
+        }
+        Err(failure) => {
+            terminal::log(&format!("llama.cpp failed: {}", print::failure(&failure)));
+            return Ok(Exit::Finding);
+        }
+    };
+    if scores.rows.is_empty() {
+        bad_input!(
+            "the text has {} tokens, and a chunk needs {}; lower -c",
+            scores.tokens.len(),
+            scores.batching.chunk
+        );
+    }
+    let (running, estimate) = scores.stock_lines();
+    if common.json {
+        print::json(&scores.summary());
+    } else {
+        say!("{running}");
+        estimate.inspect(|estimate| say!("{estimate}"));
+    }
+    Ok(if scores.rows.iter().all(|row| row.finite) { Exit::Clean } else { Exit::Finding })
+}

@@ -1,0 +1,160 @@
+//! How a run can fail, and what tells one failure from another.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FailureKind {
+    Crash,
+    Hang,
+    /// llama.cpp returned an error that its own rules don't call for.
+    Refused,
+    /// The machine's fault, not llama.cpp's.
+    OutOfMemory,
+    /// The build lacks a knob or a device, or refuses the run by rule.
+    Unsupported,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Load,
+    Tokenize,
+    Context,
+    Decode,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub stage: Stage,
+    /// One line, such as "killed by SIGSEGV".
+    pub message: String,
+    pub signal: Option<i32>,
+    /// llama.cpp's last lines.
+    pub log: Vec<String>,
+}
+
+/// Why a run gave no result.
+#[derive(Debug)]
+pub enum Stop {
+    Failed(Failure),
+    Error(Error),
+}
+
+const MEMORY_MESSAGES: &[&str] = &[
+    "bad_alloc",
+    "out of memory",
+    "outofdevicememory",
+    "outofhostmemory",
+    "insufficient memory",
+    "failed to allocate",
+    "unable to allocate",
+    "cannot allocate memory",
+    "memory allocation of",
+    "thread creation failed",
+];
+
+/// llama.cpp's words for refusals by rule that `case::rules` can't foresee.
+const RULE_MESSAGES: &[&str] =
+    &["requires flash_attn", "does not divide", "does not support different", "n_seq_max must", "not implemented for"];
+
+impl Failure {
+    /// Reads the log, which may show that the fault isn't llama.cpp's.
+    pub fn new(kind: FailureKind, stage: Stage, message: String, log: Vec<String>) -> Failure {
+        let text = log.join("\n").to_lowercase();
+        let mentions = |messages: &[&str]| messages.iter().any(|message| text.contains(message));
+        let kind = match kind {
+            FailureKind::Crash | FailureKind::Refused if mentions(MEMORY_MESSAGES) => FailureKind::OutOfMemory,
+            FailureKind::Refused if stage != Stage::Decode && mentions(RULE_MESSAGES) => FailureKind::Unsupported,
+            kind => kind,
+        };
+        Failure { kind, stage, message, signal: None, log }
+    }
+
+    /// The log line that says most about the cause.
+    pub fn reason(&self) -> Option<&str> {
+        let find = |marks: &[&str]| self.log.iter().find(|line| marks.iter().any(|mark| line.contains(mark)));
+        let refusal = self.log.last().filter(|_| !matches!(self.kind, FailureKind::Crash | FailureKind::Hang));
+        let line =
+            find(&["ASSERT", "what():", "Assertion"]).or(find(&["error", ".cpp:", ".c:", ".cu:"])).or(refusal)?;
+        // An assertion starts with the path that its file had on the machine that built it.
+        let path_end = line.split(':').next().and_then(|path| path.rfind('/')).map_or(0, |slash| slash + 1);
+        Some(line[path_end..].trim())
+    }
+
+    /// Equal for failures that look like the same fault, whatever the sizes involved.
+    pub fn signature(&self) -> String {
+        let reason = self.reason().map(|reason| reason.replace(|c: char| c.is_ascii_digit(), ""));
+        // Corrupted memory ends in one signal or another by chance.
+        format!("{:?} in {:?}: {}", self.kind, self.stage, reason.unwrap_or_default()).to_lowercase()
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        match (self.kind, self.stage) {
+            (FailureKind::Unsupported, _) => {}
+            (_, Stage::Load) => f.write_str(" while loading the model")?,
+            (_, Stage::Tokenize) => f.write_str(" while tokenizing")?,
+            (_, Stage::Context) => f.write_str(" while making the context")?,
+            (_, Stage::Decode) => f.write_str(" while decoding")?,
+        }
+        self.reason().map_or(Ok(()), |reason| write!(f, ": {reason}"))
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Stop {
+        Stop::Error(error)
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Stop {
+        Stop::Failed(failure)
+    }
+}
+
+impl Stop {
+    /// Parts llama.cpp's failures, which are results, from errors that end the command.
+    pub fn settle<T>(result: Result<T, Stop>) -> Result<Result<T, Failure>, Error> {
+        match result {
+            Ok(value) => Ok(Ok(value)),
+            Err(Stop::Failed(failure)) => Ok(Err(failure)),
+            Err(Stop::Error(error)) => Err(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn crash(line: &str) -> Failure {
+        Failure::new(
+            FailureKind::Crash,
+            Stage::Decode,
+            "killed by SIGABRT".into(),
+            vec!["warming up".into(), line.into()],
+        )
+    }
+
+    #[test]
+    fn an_assertion_is_known_by_its_text_and_not_by_its_path_or_line() {
+        let old = crash("/a/ggml.c:10: GGML_ASSERT(n / 2 > 0) failed");
+        assert_eq!(old.reason(), Some("ggml.c:10: GGML_ASSERT(n / 2 > 0) failed"));
+        assert_eq!(old.signature(), crash("/b/c/ggml.c:977: GGML_ASSERT(n / 2 > 0) failed").signature());
+        assert_ne!(old.signature(), crash("/a/ggml.c:10: GGML_ASSERT(data) failed").signature());
+    }
+
+    #[test]
+    fn running_out_of_memory_is_no_crash() {
+        assert_eq!(crash("  what():  std::bad_alloc").kind, FailureKind::OutOfMemory);
+    }
+}

@@ -1,0 +1,145 @@
+//! Finds the library, headers and stock tool of whatever a user calls a build.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::error::{Result, bad_input};
+
+const LIBRARY_NAMES: &[&str] = &["libllama.so", "libllama.dylib", "libllama.so.0", "libllama.0.dylib"];
+/// Below a CMake build folder, an install prefix, a release archive, or a checkout with a `build` folder.
+const PLACES: &[&str] =
+    &["", "bin", "lib", "lib64", "src", "bin/Release", "build/bin", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
+
+#[derive(Clone, Debug)]
+pub struct Parts {
+    pub library: Option<PathBuf>,
+    /// Folders with the build's shared libraries, backends included.
+    pub library_folders: Vec<PathBuf>,
+    pub tool: Option<PathBuf>,
+    /// Include folders, or why there are none to trust.
+    pub headers: Result<Vec<PathBuf>, String>,
+    /// The CMake build folder or prefix.
+    pub root: PathBuf,
+}
+
+pub fn locate(build: &str) -> Result<Parts> {
+    let typed = Path::new(build);
+    let path = match typed.canonicalize() {
+        Ok(path) => path,
+        Err(error) => match which::which(build).ok().filter(|_| !build.contains('/')) {
+            Some(program) => program.canonicalize().unwrap_or(program),
+            None if build.starts_with("llama-") && !build.contains('/') => {
+                bad_input!("{build} is not on the PATH; name its build folder instead")
+            }
+            None => bad_input!("can't open the build {build}: {error}"),
+        },
+    };
+    let name = typed.file_name().unwrap_or_default().to_string_lossy();
+    let mut root = match path.parent() {
+        Some(folder) if path.is_file() && name.starts_with("llama-") => folder.to_owned(),
+        _ if path.is_file() => bad_input!("{build} is no build: name a folder, or a llama-* program"),
+        _ => path.clone(),
+    };
+    if root.ends_with("bin") || root.ends_with("lib") {
+        root.pop();
+    }
+    // A release archive unpacks into one folder of its own.
+    let unpacked = entries(&root).filter(|entry| file_name(entry).starts_with("llama-") && entry.is_dir());
+    let unpacked: Vec<PathBuf> = unpacked.collect();
+    let mut places: Vec<PathBuf> = PLACES.iter().map(|place| root.join(place)).collect();
+    places.extend(unpacked.first().filter(|_| unpacked.len() == 1).cloned());
+    let find = |names: &[&str]| {
+        places.iter().flat_map(|place| names.iter().map(move |name| place.join(name))).find(|path| path.is_file())
+    };
+
+    let named_tool = (path.is_file() && name.starts_with("llama-perplexity")).then_some(path);
+    let tool = named_tool.or_else(|| find(&["llama-perplexity"]));
+    let library = find(LIBRARY_NAMES);
+    if library.is_none() && tool.is_none() {
+        bad_input!(
+            "{build} is no llama.cpp build: it holds neither libllama nor llama-perplexity. Name a CMake build folder \
+             (after `cmake --build`), an install prefix, an unpacked release or a llama-perplexity program"
+        );
+    }
+    places.push(root.join("ggml/src"));
+    let library_folders = places.into_iter().filter(|place| entries(place).any(|entry| is_library(&entry))).collect();
+    let headers = library.as_deref().map_or(Err("it has no shared libllama".into()), find_headers);
+    Ok(Parts { library, library_folders, tool, headers, root })
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn is_library(path: &Path) -> bool {
+    let name = file_name(path);
+    (name.starts_with("libllama") || name.starts_with("libggml")) && (name.contains(".so") || name.ends_with(".dylib"))
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|metadata| metadata.modified()).ok()
+}
+
+fn find_headers(library: &Path) -> Result<Vec<PathBuf>, String> {
+    for folder in library.ancestors().skip(1).take(3) {
+        if let Ok(cache) = std::fs::read_to_string(folder.join("CMakeCache.txt")) {
+            return source_headers(&cache, library);
+        }
+        let include = folder.join("include");
+        if include.join("llama.h").is_file() && (library.parent() == Some(folder) || is_lib_folder_of(folder, library))
+        {
+            // Homebrew keeps ggml in a package of its own.
+            let shared =
+                folder.ancestors().map(|above| above.join("include")).find(|path| path.join("ggml.h").is_file());
+            return Ok([include].into_iter().chain(shared).collect());
+        }
+    }
+    Err("it has no llama.h".into())
+}
+
+fn is_lib_folder_of(prefix: &Path, library: &Path) -> bool {
+    ["lib", "lib64", "bin"].iter().any(|folder| library.starts_with(prefix.join(folder)))
+}
+
+/// A build folder's headers are its checkout's, which may have moved on to another commit since.
+fn source_headers(cmake_cache: &str, library: &Path) -> Result<Vec<PathBuf>, String> {
+    let value = |key: &str| cmake_cache.lines().find_map(|line| Some(line.strip_prefix(key)?.split_once('=')?.1));
+    let source = Path::new(value("llama.cpp_SOURCE_DIR:").or(value("CMAKE_HOME_DIRECTORY:")).unwrap_or_default());
+    let folders = vec![source.join("include"), source.join("ggml/include")];
+    for header in [folders[0].join("llama.h"), folders[1].join("ggml.h"), folders[1].join("ggml-backend.h")] {
+        if !header.is_file() {
+            return Err(format!("its header {} is gone", header.display()));
+        }
+        if modified(&header) > modified(library) {
+            return Err(format!("{} changed after it was built, so rebuild it", header.display()));
+        }
+    }
+    Ok(folders)
+}
+
+impl Parts {
+    /// The build's shared libraries, with links resolved.
+    pub fn libraries(&self) -> Vec<PathBuf> {
+        let all = self.library_folders.iter().flat_map(|folder| entries(folder)).filter(|path| is_library(path));
+        let mut libraries: Vec<PathBuf> = all.filter_map(|path| path.canonicalize().ok()).collect();
+        libraries.sort();
+        libraries.dedup();
+        libraries
+    }
+
+    /// Changes when the build is rebuilt.
+    pub fn stamp(&self) -> Vec<(PathBuf, Option<SystemTime>)> {
+        self.libraries().into_iter().chain(self.tool.clone()).map(|path| (path.clone(), modified(&path))).collect()
+    }
+
+    /// A library in `mapped` that stands in for one of this build's own.
+    pub fn stranger_among<'a>(&self, mapped: &'a [PathBuf]) -> Option<&'a PathBuf> {
+        let own = self.libraries();
+        let stem = |path: &Path| file_name(path).split('.').next().map(String::from);
+        mapped.iter().find(|path| !own.contains(path) && own.iter().any(|library| stem(library) == stem(path)))
+    }
+}

@@ -1,0 +1,55 @@
+//! Runs llama.cpp, always in another process. All `unsafe` code lives here.
+
+mod adapter;
+mod build;
+mod child;
+mod failure;
+mod ffi;
+pub mod host;
+mod library;
+mod locate;
+mod models;
+mod probes;
+pub mod protocol;
+mod rows;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use build::{Build, BuildInfo, Device, EngineChoice, Setup};
+pub use failure::{Failure, FailureKind, Stage, Stop};
+pub use models::Models;
+pub use rows::{Keep, RowFiles, Slot, rows_that_fit};
+pub use worker::serve_if_worker;
+
+use crate::case::Run;
+use crate::perplexity::{Scores, Tokens};
+
+/// The text of each token, by id. Control tokens have none.
+pub type Vocabulary = Arc<[Vec<u8>]>;
+
+#[derive(Clone, Debug)]
+pub struct RunOptions {
+    /// Never go on in the context that an earlier run left behind.
+    pub fresh_context: bool,
+    pub slot: Slot,
+    pub keep: Keep,
+}
+
+/// One side's way to a build. It starts, keeps and replaces its own processes.
+pub trait Engine {
+    fn tokenize(&mut self, run: &Run) -> Result<Tokens, Stop>;
+
+    /// Empty where the engine can't see it.
+    fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary, Stop>;
+
+    /// Runs the prelude and then the run. A text without a whole chunk gives no rows.
+    fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop>;
+
+    /// Ends every process, so that the next run is in a fresh one.
+    fn restart(&mut self);
+
+    /// Time spent inside llama.cpp's decode so far.
+    fn decode_time(&self) -> Duration;
+}

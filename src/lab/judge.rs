@@ -1,0 +1,152 @@
+//! The extra runs that tell `rounding` from `wrong`: the yardstick, and second opinions on mixtures of experts.
+
+use super::{Care, Kept, Lab, Which};
+use crate::case::{Case, Knob, Model, Run, Text, rules};
+use crate::engine::{Keep, RunOptions, Slot};
+use crate::error::Result;
+use crate::model::ModelFacts;
+use crate::verdict::{Comparison, Difference, Level, Noise, Precision, Verdict};
+
+/// The KL that the 16-bit log-probabilities of the tool engine can't get below.
+pub const TOOL_RESOLUTION: f64 = 1e-5;
+/// A flipped expert is a coincidence, and doesn't strike the same positions this many more times.
+const REROLLS: u64 = 3;
+/// Using every expert is affordable only on models this small.
+const MAX_ALL_EXPERTS_BYTES: u64 = 256 << 20;
+
+impl Lab {
+    pub(super) fn judge(
+        &mut self,
+        case: &Case,
+        kept: [&Kept; 2],
+        difference: &Difference,
+        care: Care,
+        comparison: &mut Comparison,
+    ) -> Result<()> {
+        let precision = self.precision(Which::A, &case.a)?.max(self.precision(Which::B, &case.b)?);
+        let facts = self.facts(&case.a.model)?;
+        let level = difference.level();
+        let mut noise = Noise::new(precision, None);
+        let mut explained = noise.excess(level) <= 1.0;
+        if care == Care::Full || !(explained || Noise::is_beyond_doubt(precision, level)) {
+            let mut yardstick = self.yardstick(Which::A, &case.a, kept[0])?;
+            // A faulty side may be loud under harmless changes too, so the quieter side counts.
+            if Noise::new(precision, Some(yardstick)).limit != noise.limit {
+                yardstick = yardstick.quieter(self.yardstick(Which::B, &case.b, kept[1])?);
+            }
+            noise = Noise::new(precision, Some(yardstick));
+            explained = noise.excess(level) <= 1.0;
+        }
+        if !explained && facts.experts > facts.experts_used && self.flips_explain(case, &facts, difference, &noise)? {
+            explained = true;
+            comparison.remark =
+                Some("rounding tipped the choice of experts: it doesn't recur without that chance".into());
+        }
+        comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
+        comparison.noise = Some(noise);
+        Ok(())
+    }
+
+    fn precision(&self, which: Which, run: &Run) -> Result<Precision> {
+        let build = &self.builds[which as usize];
+        let uses_device = build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none");
+        Ok(Precision::of(run, &self.facts(&run.model)?, uses_device, build.is_exact()))
+    }
+
+    /// What changes known to be harmless do to one side's run.
+    fn yardstick(&mut self, which: Which, run: &Run, kept: &Kept) -> Result<Level> {
+        let facts = self.facts(&run.model)?;
+        let build = self.builds[which as usize].clone();
+        let mut levels = Vec::new();
+        for changed in harmless_changes(run) {
+            let allowed =
+                rules::refusal(&changed, &facts, build.max_sequences).or(build.objection(&changed.side)).is_none();
+            if allowed && rules::effective(&changed, &facts) != rules::effective(run, &facts) {
+                let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: kept.keep.clone() };
+                if let Ok(other) = self.run_keeping(which, &changed, options)? {
+                    levels.push(self.difference(kept, &other)?.level());
+                }
+            }
+        }
+        Ok(Level::middle(&levels))
+    }
+
+    /// Near a tie, rounding sends a token to another expert, which is loud on a healthy build. That can't happen when
+    /// every expert is used; and with other weights or text it strikes elsewhere, where a fault strikes again.
+    fn flips_explain(
+        &mut self,
+        case: &Case,
+        facts: &ModelFacts,
+        difference: &Difference,
+        noise: &Noise,
+    ) -> Result<bool> {
+        if facts.bytes <= MAX_ALL_EXPERTS_BYTES && !case.a.side.knobs.is_set(Knob::OverrideKv) {
+            let all = format!("{}.expert_used_count=int:{}", facts.architecture, facts.experts);
+            let without_choice = self.second_opinion(&case.with_knob(Knob::OverrideKv, Some(&all)))?;
+            if without_choice.is_some_and(|other| noise.excess(difference.common_with(&[other])) > 1.0) {
+                return Ok(false);
+            }
+        }
+        // Below F32, flips are common enough that later positions always feel some, as they feel quantized weights.
+        let precision = if noise.precision == Precision::F32 {
+            Precision::F32
+        } else {
+            noise.precision.max(Precision::QuantizedWeights)
+        };
+        let noise = Noise::new(precision, noise.yardstick);
+        let mut others = Vec::new();
+        for reroll in 1..=REROLLS {
+            if noise.excess(difference.common_with(&others)) <= 1.0 {
+                break;
+            }
+            others.extend(self.second_opinion(&rerolled(case, reroll))?);
+        }
+        Ok(noise.excess(difference.common_with(&others)) <= 1.0)
+    }
+
+    fn second_opinion(&mut self, case: &Case) -> Result<Option<Difference>> {
+        match self.run_both(case, true, [Slot::SpareA, Slot::SpareB], &Keep::Spread)? {
+            [Ok(a), Ok(b)] => self.difference(&a, &b).map(Some),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn harmless_changes(run: &Run) -> Vec<Run> {
+    let knobs = &run.side.knobs;
+    let changed = |changes: &[(Knob, &str)]| {
+        let mut run = Run { prelude: Vec::new(), ..run.clone() };
+        changes.iter().for_each(|(knob, value)| run.side.knobs.put(*knob, Some(value)));
+        run
+    };
+    let other = |knob, usual, instead| if knobs.is(knob, usual) { instead } else { usual };
+    // Small ubatches take other kernels than large ones; 1 and 3 would be too slow for a long chunk.
+    let batching = run.batching();
+    let ubatch = match (batching.ubatch.min(batching.largest_call()), batching.tokens()) {
+        (..8, _) => "512",
+        (_, ..=64) => "1",
+        _ => "7",
+    };
+    let cache = other(Knob::CacheK, "f16", "f32");
+    let mut runs = vec![
+        changed(&[(Knob::Ubatch, ubatch), (Knob::Threads, "1")]),
+        changed(&[(Knob::FlashAttention, other(Knob::FlashAttention, "off", "on"))]),
+        changed(&[(Knob::NoRepack, other(Knob::NoRepack, "off", "on"))]),
+    ];
+    // Few threads make small ubatches quick only on a small model.
+    if !matches!(run.model, Model::Generated(_)) {
+        runs[0] = changed(&[(Knob::Ubatch, ubatch)]);
+    }
+    if !rules::is_quantized_cache(knobs, Knob::CacheK) && !rules::is_quantized_cache(knobs, Knob::CacheV) {
+        runs.push(changed(&[(Knob::CacheK, cache), (Knob::CacheV, cache)]));
+    }
+    runs
+}
+
+/// The same case with other weights where we make them, and otherwise with its text moved along by a few words.
+fn rerolled(case: &Case, reroll: u64) -> Case {
+    case.edited(|run| match &mut run.model {
+        Model::Generated(recipe) => recipe.seed = recipe.seed.wrapping_add(reroll),
+        _ => run.text = Text::from([&b"One more, and "[..].repeat(reroll as usize), &run.text[..]].concat()),
+    })
+}

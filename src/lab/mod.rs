@@ -1,0 +1,326 @@
+//! One job's two engines, and the comparison of a case on them.
+
+mod confirm;
+mod judge;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use confirm::{Confirmation, Rate};
+
+use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
+use crate::engine::{Build, Engine, Failure, Keep, RowFiles, RunOptions, Setup, Slot, Stage, Stop, Vocabulary};
+use crate::engine::{host, rows_that_fit};
+use crate::error::Result;
+use crate::interrupt;
+use crate::model::ModelFacts;
+use crate::perplexity::{Scores, Tokens};
+use crate::verdict::{self, Comparison, Difference, Position, RowDifference, SideResult, Verdict};
+
+/// Which of a lab's two engines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Which {
+    A,
+    B,
+}
+
+/// How much a comparison may cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Care {
+    /// Contexts are kept from case to case.
+    Search,
+    /// Each run gets a fresh context.
+    Fresh,
+    /// Fresh contexts, and the yardstick is measured even where the verdict doesn't need it.
+    Full,
+}
+
+/// Whether a model runs a short plain text in the plainest configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Health {
+    Runs,
+    /// The build with this name doesn't load it.
+    Unloadable(String),
+    /// It fails on every build.
+    Bad,
+}
+
+/// A run's scores, and where its rows of logits lie.
+struct Kept {
+    scores: Scores,
+    slot: Slot,
+    keep: Keep,
+}
+
+/// Must stay on the thread that made it, since its workers end with that thread.
+pub struct Lab {
+    builds: [Arc<Build>; 2],
+    engines: [Box<dyn Engine>; 2],
+    files: RowFiles,
+    /// What each engine ran lately, oldest first.
+    recent: [VecDeque<Run>; 2],
+    health: HashMap<Model, Health>,
+    /// Both sides' models must fit in this together, or each unloads for the other.
+    memory: u64,
+}
+
+impl Lab {
+    pub fn new(builds: [Arc<Build>; 2]) -> Result<Lab> {
+        let files = RowFiles::new(&builds[0].setup().cache)?;
+        let engines = [builds[0].engine(&files), builds[1].engine(&files)];
+        let on_devices = builds[0].gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
+        let memory = on_devices.unwrap_or_else(host::available_memory);
+        Ok(Lab { builds, engines, files, recent: Default::default(), health: HashMap::new(), memory })
+    }
+
+    pub fn builds(&self) -> &[Arc<Build>; 2] {
+        &self.builds
+    }
+
+    pub fn setup(&self) -> &Arc<Setup> {
+        self.builds[0].setup()
+    }
+
+    pub fn facts(&self, model: &Model) -> Result<ModelFacts> {
+        self.setup().models.facts(model)
+    }
+
+    pub fn engine(&mut self, which: Which) -> &mut dyn Engine {
+        &mut *self.engines[which as usize]
+    }
+
+    pub fn decode_time(&self) -> Duration {
+        self.engines.iter().map(|engine| engine.decode_time()).sum()
+    }
+
+    /// Ends all workers, so that the next runs are in fresh processes.
+    pub fn restart(&mut self) {
+        self.engines.iter_mut().for_each(|engine| engine.restart());
+        self.recent = Default::default();
+    }
+
+    /// What an engine has run since its last restart, oldest first, up to the longest prelude.
+    pub fn recent(&self, which: Which) -> Vec<Run> {
+        self.recent[which as usize].iter().cloned().collect()
+    }
+
+    pub fn tokenize(&mut self, run: &Run) -> Result<Result<Tokens, Failure>> {
+        self.make_room(Which::A, run)?;
+        Stop::settle(self.engines[0].tokenize(run))
+    }
+
+    pub fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary> {
+        self.make_room(Which::A, run)?;
+        Ok(Stop::settle(self.engines[0].vocabulary(run))?.unwrap_or_default())
+    }
+
+    /// One run in a fresh context, for its scores alone.
+    pub fn run(&mut self, which: Which, run: &Run) -> Result<Result<Scores, Failure>> {
+        let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: Keep::Nothing };
+        Ok(self.run_keeping(which, run, options)?.map(|kept| kept.scores))
+    }
+
+    fn make_room(&mut self, which: Which, run: &Run) -> Result<()> {
+        if !matches!(run.model, Model::Generated(_)) && self.facts(&run.model)?.bytes > self.memory / 5 * 2 {
+            self.engines[1 - which as usize].restart();
+        }
+        Ok(())
+    }
+
+    fn run_keeping(&mut self, which: Which, run: &Run, options: RunOptions) -> Result<Result<Kept, Failure>> {
+        interrupt::check()?;
+        self.make_room(which, run)?;
+        let recent = &mut self.recent[which as usize];
+        recent.extend(run.in_order().map(|run| Run { prelude: Vec::new(), ..run.clone() }));
+        recent.drain(..recent.len().saturating_sub(limits::MAX_PRELUDE_RUNS));
+        let scores = Stop::settle(self.engines[which as usize].run(run, &options))?;
+        Ok(scores.map(|scores| Kept { scores, slot: options.slot, keep: options.keep }))
+    }
+
+    fn run_both(
+        &mut self,
+        case: &Case,
+        fresh: bool,
+        slots: [Slot; 2],
+        keep: &Keep,
+    ) -> Result<[Result<Kept, Failure>; 2]> {
+        let fresh_context = fresh || case.relation == Relation::History;
+        let options = |slot| RunOptions { fresh_context, slot, keep: keep.clone() };
+        Ok([
+            self.run_keeping(Which::A, &case.a, options(slots[0]))?,
+            self.run_keeping(Which::B, &case.b, options(slots[1]))?,
+        ])
+    }
+
+    /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.
+    pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
+        for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
+            for run in run.in_order() {
+                let by_rule = rules::refusal(run, &self.facts(&run.model)?, build.max_sequences);
+                if let Some(reason) = by_rule.or_else(|| build.objection(&run.side)) {
+                    return Ok(Some(reason));
+                }
+            }
+        }
+        let (a, b) = (case.a.batching(), case.b.batching());
+        Ok(((a.chunk, a.chunks) != (b.chunk, b.chunks)).then(|| "both sides need the same -c and --chunks".into()))
+    }
+
+    pub fn compare(&mut self, case: &Case, care: Care) -> Result<Comparison> {
+        if let Some(reason) = self.refusal(case)? {
+            return Ok(Comparison::skipped(reason));
+        }
+        let results = self.run_both(case, care != Care::Search, [Slot::A, Slot::B], &Keep::Spread)?;
+        let [side_a, side_b] = results.each_ref().map(side_result);
+        let mut comparison = Comparison::new(Verdict::Skipped, side_a, side_b);
+        let [Ok(mut a), Ok(mut b)] = results else {
+            settle_failures(&mut comparison);
+            return Ok(comparison);
+        };
+        if case.a.text == case.b.text && a.scores.tokens != b.scores.tokens {
+            let same = a.scores.tokens.iter().zip(b.scores.tokens.iter()).take_while(|(a, b)| a == b).count();
+            return Ok(Comparison {
+                verdict: Verdict::Tokens,
+                remark: Some(format!("the tokens part at {same}")),
+                ..comparison
+            });
+        }
+        let rows = verdict::comparable_rows(&a.scores, &b.scores);
+        if rows.is_empty() || a.scores.vocabulary != b.scores.vocabulary {
+            let reason = match (a.scores.rows.is_empty(), rows.is_empty()) {
+                (true, _) => format!(
+                    "the text has {} tokens, and a chunk needs {}; lower -c",
+                    a.scores.tokens.len(),
+                    case.chunk_tokens()
+                ),
+                (_, true) => "the two texts share no scored position".into(),
+                _ => "the two models' vocabularies differ in size".into(),
+            };
+            return Ok(Comparison { remark: Some(reason), ..comparison });
+        }
+        let mut difference = self.difference(&a, &b)?;
+        let finite = |kept: &Kept| kept.scores.rows.iter().map(|row| row.finite).collect::<Vec<_>>();
+        if comparison.a.non_finite.or(comparison.b.non_finite).is_some() {
+            comparison.shared = finite(&a) == finite(&b);
+            return Ok(Comparison { verdict: Verdict::NonFinite, difference: Some(difference), ..comparison });
+        }
+        if difference.measured < difference.compared
+            && let [Ok(again_a), Ok(again_b)] =
+                self.run_both(case, true, [Slot::A, Slot::B], &loudest_rows(&a, &b, rows))?
+        {
+            (a, b) = (again_a, again_b);
+            // The loudest rows give the worst position; only the evenly spread ones give a fair middle.
+            let loudest = self.difference(&a, &b)?;
+            if loudest.worst_kl > difference.worst_kl {
+                difference = Difference { mean_kl: difference.mean_kl, median_kl: difference.median_kl, ..loudest };
+            }
+        }
+        match difference.differing {
+            0 if a.scores.exact && b.scores.exact => comparison.verdict = Verdict::Identical,
+            0 => comparison.verdict = Verdict::Indistinguishable,
+            _ => self.judge(case, [&a, &b], &difference, care, &mut comparison)?,
+        }
+        Ok(Comparison { difference: Some(difference), ..comparison })
+    }
+
+    /// Reads logits only where the hashes differ.
+    fn difference(&self, a: &Kept, b: &Kept) -> Result<Difference> {
+        let mut buffers = [a, b].map(|kept| vec![0.0; kept.scores.vocabulary]);
+        let mut rows = Vec::new();
+        for row in verdict::comparable_rows(&a.scores, &b.scores) {
+            let [score_a, score_b] = [a, b].map(|kept| kept.scores.rows[row]);
+            let place = |kept: &Kept| kept.keep.place(row, kept.scores.rows.len(), kept.scores.vocabulary);
+            let size = match place(a).zip(place(b)) {
+                _ if score_a.hash == score_b.hash => Some((0.0, 0.0)),
+                Some((place_a, place_b)) if score_a.finite && score_b.finite => {
+                    self.files.read(a.slot, place_a, &mut buffers[0])?;
+                    self.files.read(b.slot, place_b, &mut buffers[1])?;
+                    Some(verdict::divergence(&buffers[0], &buffers[1]))
+                }
+                _ => None,
+            };
+            rows.push(RowDifference { row, size });
+        }
+        let mut difference = Difference::new(&a.scores, &b.scores, &rows);
+        // Exact logits never hash like the tool engine's rounded ones, so between the two only the KL tells.
+        if a.scores.exact != b.scores.exact && difference.worst_kl < judge::TOOL_RESOLUTION {
+            (difference.differing, difference.first) = (0, None);
+        }
+        Ok(difference)
+    }
+
+    /// The plainest way to run a model: one short chunk in one ubatch, on one CPU thread.
+    pub fn plainest(model: &Model, side: &Side) -> Run {
+        let sizes = [(Knob::Chunk, 16), (Knob::Batch, 16), (Knob::Chunks, 1), (Knob::Threads, 1)];
+        let knobs = sizes.into_iter().fold(Knobs::default(), |knobs, (knob, value)| knobs.with(knob, value));
+        let knobs = knobs.with(Knob::FlashAttention, "off").with(Knob::Devices, "none");
+        let side = Side { knobs, variables: side.variables.clone(), ..Side::default() };
+        Run::new(
+            model.clone(),
+            side,
+            Text::from("a b c d e f g h i j k l m n o p q r s t u v w x y z 1 2 3 4 5 6 7 8 9"),
+        )
+    }
+
+    pub fn health(&mut self, model: &Model, side: &Side) -> Result<Health> {
+        if let Some(health) = self.health.get(model) {
+            return Ok(health.clone());
+        }
+        let mut health = Health::Bad;
+        let one_build = self.builds[0].is_same(&self.builds[1]);
+        for which in [Which::A, Which::B].into_iter().take(if one_build { 1 } else { 2 }) {
+            match self.run(which, &Lab::plainest(model, side))? {
+                Err(failure) if failure.stage == Stage::Load && failure.signal.is_none() => {
+                    health = Health::Unloadable(self.builds[which as usize].name.clone());
+                    break;
+                }
+                Ok(scores) if scores.rows.iter().all(|row| row.finite) => health = Health::Runs,
+                _ => {}
+            }
+        }
+        if self.health.len() > 4096 {
+            self.health.clear();
+        }
+        self.health.insert(model.clone(), health.clone());
+        Ok(health)
+    }
+
+    /// Whether the comparison breaks the case's expectation, and not because a model of our own making is bad.
+    pub fn is_finding(&mut self, case: &Case, comparison: &Comparison) -> Result<bool> {
+        let ours = !matches!(case.a.model, Model::File(_));
+        let may_be_the_model = ours && comparison.verdict > Verdict::Wrong;
+        Ok(comparison.is_finding(case)
+            && (!may_be_the_model || self.health(&case.a.model, &case.a.side)? == Health::Runs))
+    }
+}
+
+fn side_result(result: &Result<Kept, Failure>) -> SideResult {
+    match result {
+        Ok(Kept { scores, .. }) => {
+            let non_finite = scores.rows.iter().position(|row| !row.finite).map(|row| Position::of_row(scores, row));
+            SideResult { summary: scores.summary(), failure: None, non_finite }
+        }
+        Err(failure) => SideResult { failure: Some(failure.clone()), ..SideResult::default() },
+    }
+}
+
+fn settle_failures(comparison: &mut Comparison) {
+    let failures = [&comparison.a.failure, &comparison.b.failure];
+    let excuse = failures.into_iter().flatten().find(|failure| Verdict::of_failure(failure) == Verdict::Skipped);
+    comparison.remark = excuse.map(ToString::to_string);
+    if excuse.is_none() {
+        comparison.verdict = failures.into_iter().flatten().map(Verdict::of_failure).max().unwrap_or(Verdict::Skipped);
+        // Two builds word one assertion differently, so failing at the same stage is failing alike.
+        comparison.shared = matches!(failures, [Some(a), Some(b)] if a.stage == b.stage);
+    }
+}
+
+/// As many rows as fit in a file, taking those whose next token's likelihood moved most.
+fn loudest_rows(a: &Kept, b: &Kept, mut rows: Vec<usize>) -> Keep {
+    let moved = |row: &usize| (a.scores.rows[*row].nll - b.scores.rows[*row].nll).abs();
+    rows.sort_by(|x, y| moved(y).total_cmp(&moved(x)));
+    rows.truncate(rows_that_fit(a.scores.vocabulary));
+    rows.sort_unstable();
+    Keep::Only(rows.into_iter().map(|row| row as u32).collect())
+}

@@ -1,0 +1,159 @@
+//! The rule that parts `rounding` from `wrong`. docs/verdicts.md gives its reasons and its error rates.
+
+use serde::{Deserialize, Serialize};
+
+use crate::case::{Knob, Run};
+use crate::model::ModelFacts;
+
+/// A difference is `wrong` when it is this many times the noise.
+const MARGIN: f64 = 10.0;
+/// The floor of the worst position, as a multiple of the median's.
+const WORST_OVER_MEDIAN: f64 = 15.0;
+/// However loud the yardstick, the noise is taken as at most this many floors.
+const MAX_FLOORS: f64 = 30.0;
+
+/// KL at the median position, which survives a few wild ones, and at the worst, which sees a fault confined to a few.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Level {
+    pub median: f64,
+    pub worst: f64,
+}
+
+impl Level {
+    pub fn of(mut kls: Vec<f64>) -> Level {
+        kls.sort_by(f64::total_cmp);
+        kls.last().map_or(Level::default(), |worst| Level { median: kls[(kls.len() - 1) / 2], worst: *worst })
+    }
+
+    fn each(self, other: Level, join: impl Fn(f64, f64) -> f64) -> Level {
+        Level { median: join(self.median, other.median), worst: join(self.worst, other.worst) }
+    }
+
+    /// The lower middle of the changes that did anything, so that one faulty change can't inflate it.
+    pub fn middle(levels: &[Level]) -> Level {
+        let middle =
+            |part: fn(&Level) -> f64| Level::of(levels.iter().map(part).filter(|kl| *kl > 0.0).collect()).median;
+        Level { median: middle(|level| level.median), worst: middle(|level| level.worst) }
+    }
+
+    pub fn quieter(self, other: Level) -> Level {
+        self.each(other, f64::min)
+    }
+}
+
+/// The coarsest rounding anywhere in a run, from fine to coarse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Precision {
+    F32,
+    F16,
+    /// Devices compute in F16 or TF32 whatever the weights are.
+    Device,
+    Bf16,
+    Cache8,
+    /// Activations are rounded to 8 bits before they meet such weights.
+    QuantizedWeights,
+    Cache5,
+    Cache4,
+}
+
+impl Precision {
+    pub fn of(run: &Run, model: &ModelFacts, uses_device: bool, exact: bool) -> Precision {
+        let weights = match model.coarsest_bits {
+            32.. => Precision::F32,
+            16.. => Precision::F16,
+            9.. => Precision::Bf16,
+            _ => Precision::QuantizedWeights,
+        };
+        let knobs = &run.side.knobs;
+        let cache = |knob| match knobs.get(knob).filter(|_| model.has_attention) {
+            // Flash attention rounds even an F32 cache to F16.
+            Some("f32") if knobs.is(Knob::FlashAttention, "off") => Precision::F32,
+            None => Precision::F32,
+            Some("f32" | "f16") => Precision::F16,
+            Some("bf16") => Precision::Bf16,
+            Some("q8_0") => Precision::Cache8,
+            Some("q5_0" | "q5_1") => Precision::Cache5,
+            Some(_) => Precision::Cache4,
+        };
+        let engine = if uses_device {
+            Precision::Device
+        } else if exact {
+            Precision::F32
+        } else {
+            Precision::F16
+        };
+        weights.max(cache(Knob::CacheK)).max(cache(Knob::CacheV)).max(engine)
+    }
+
+    /// The median KL that harmless changes reach on healthy builds, at the loud end.
+    pub fn floor(self) -> f64 {
+        match self {
+            Precision::F32 => 1e-9,
+            Precision::F16 => 1e-5,
+            Precision::Device => 5e-5,
+            Precision::Bf16 => 3e-4,
+            Precision::Cache8 => 1e-3,
+            Precision::QuantizedWeights => 6e-3,
+            Precision::Cache5 => 2e-2,
+            Precision::Cache4 => 6e-2,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Noise {
+    pub precision: Precision,
+    pub floor: Level,
+    /// What harmless changes did to the same case, where that was measured.
+    pub yardstick: Option<Level>,
+    /// A difference above either figure is more than rounding explains.
+    pub limit: Level,
+}
+
+impl Noise {
+    pub fn new(precision: Precision, yardstick: Option<Level>) -> Noise {
+        let floor = Level { median: precision.floor(), worst: precision.floor() * WORST_OVER_MEDIAN };
+        let limit = floor
+            .each(yardstick.unwrap_or(floor), |floor, measured| MARGIN * measured.clamp(floor, floor * MAX_FLOORS));
+        Noise { precision, floor, yardstick, limit }
+    }
+
+    /// Over 1 is more than rounding explains.
+    pub fn excess(&self, level: Level) -> f64 {
+        let ratio = level.each(self.limit, |kl, limit| kl / limit);
+        ratio.median.max(ratio.worst)
+    }
+
+    /// Whether no yardstick at all could explain this.
+    pub fn is_beyond_doubt(precision: Precision, level: Level) -> bool {
+        Noise::new(precision, None).excess(level) > MAX_FLOORS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_yardstick_gives_the_floor_and_a_wild_one_is_capped() {
+        let limit = |kl| Noise::new(Precision::F16, Some(Level { median: kl, worst: kl })).limit.median;
+        assert_eq!(limit(0.0), MARGIN * Precision::F16.floor());
+        assert_eq!(limit(5.0), MARGIN * (MAX_FLOORS * Precision::F16.floor()));
+    }
+
+    #[test]
+    fn one_faulty_change_does_not_move_the_yardstick() {
+        let levels = [1e-6, 0.0, 3.0, 2e-6].map(|kl| Level { median: kl, worst: kl });
+        assert_eq!(Level::middle(&levels).median, 2e-6);
+    }
+
+    #[test]
+    fn a_fault_at_one_position_in_a_thousand_is_seen() {
+        let mut kls = vec![1e-6; 1000];
+        let noise = Noise::new(Precision::F16, None);
+        assert!(noise.excess(Level::of(kls.clone())) < 1.0);
+        kls[700] = 0.05;
+        assert!(noise.excess(Level::of(kls)) > 1.0);
+    }
+}

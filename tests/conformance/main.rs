@@ -1,0 +1,5 @@
+//! Checks against conda-forge's llama.cpp builds and a real model. Run them with scripts/conformance.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod fetched;
