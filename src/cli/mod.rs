@@ -1,6 +1,7 @@
 //! The command line: one file a command, each of which parses, calls the library and prints.
 
 mod compare;
+mod model;
 mod perplexity;
 pub mod print;
 pub mod sides;
@@ -34,6 +35,8 @@ struct Cli {
 enum Command {
     /// Run one text on two sides, and give a verdict
     Compare(compare::Arguments),
+    /// List or generate small models, or make a twin of one
+    Model(model::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),
 }
@@ -64,6 +67,7 @@ pub fn main() -> ExitCode {
     interrupt::listen();
     let result = match cli.command {
         Command::Compare(arguments) => compare::run(arguments),
+        Command::Model(arguments) => model::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
     };
     let exit: Exit = result.unwrap_or_else(|error| {
