@@ -48,6 +48,10 @@ impl Sandbox {
         Outcome::of(&mut self.command(line))
     }
 
+    pub fn families(&self) -> Vec<String> {
+        serde_json::from_value(self.run("model list --json").exits(0).json()["families"].clone()).unwrap()
+    }
+
     /// Writes `FAMILY-TYPE.gguf`, and returns that name.
     pub fn model(&self, family: &str, weights: &str) -> String {
         let name = format!("{family}-{weights}.gguf");
