@@ -9,6 +9,7 @@ mod interrupt;
 mod lab;
 mod model;
 mod perplexity;
+mod store;
 mod terminal;
 mod verdict;
 

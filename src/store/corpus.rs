@@ -1,0 +1,151 @@
+//! A corpus: regression entries, a pool of cases that campaigns kept, and any texts that people put beside them.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use super::discover::{Entry, children, discover};
+use super::load::{LoadOptions, Stored};
+use super::record::Record;
+use super::save::Draft;
+use super::source::read_file;
+use super::{atomic, digest, note_once};
+use crate::case::limits::MAX_TEXT_BYTES;
+use crate::case::{Case, Text};
+use crate::engine::Setup;
+use crate::error::Result;
+use crate::finding::Finding;
+use crate::interrupt;
+
+const POOL: &str = "pool";
+const POOL_BOUND: Size = Size { cases: 4096, bytes: 256 << 20 };
+/// Other runs add to the pool too, so it is measured again after this many attempts.
+const ADDS_BETWEEN_MEASURES: u32 = 256;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Size {
+    cases: u64,
+    bytes: u64,
+}
+
+/// Several runs may share one.
+#[derive(Debug)]
+pub struct Corpus {
+    folder: PathBuf,
+    bound: Size,
+    /// The pool's size, and the attempts to add to it so far.
+    pool: Mutex<(Size, u32)>,
+}
+
+impl Corpus {
+    pub fn open(folder: &Path) -> Result<Corpus> {
+        atomic::prepare(folder)?;
+        atomic::sweep(&folder.join(POOL));
+        Ok(Corpus { folder: folder.to_owned(), bound: POOL_BOUND, pool: Mutex::default() })
+    }
+
+    /// The case of every entry that can be used here. Any other gets a note.
+    pub fn cases(&self, setup: &Setup) -> Result<Vec<Case>> {
+        let (mut cases, mut unusable) = (Vec::new(), Vec::new());
+        for entry in discover(&self.folder)? {
+            let Entry::Stored(path) = entry else { continue };
+            interrupt::check()?;
+            match Stored::open(&path).and_then(|mut stored| stored.case(&LoadOptions::default(), setup)) {
+                Ok(case) => cases.push(case),
+                Err(error) => unusable.extend(path.exists().then_some(error)),
+            }
+        }
+        match &unusable[..] {
+            [] => {}
+            [only] => note_once(format!("passed over: {only}")),
+            [first, ..] => {
+                note_once(format!("passed over {} entries of the corpus; the first: {first}", unusable.len()))
+            }
+        }
+        Ok(cases)
+    }
+
+    /// The `.txt` files that belong to no entry, as `-f` would read them.
+    pub fn texts(&self) -> Result<Vec<Text>> {
+        let mut texts = Vec::new();
+        for entry in discover(&self.folder)? {
+            let Entry::Text(path) = entry else { continue };
+            match read_file(&path, MAX_TEXT_BYTES as u64) {
+                Ok(bytes) => texts.push(Text::from_file_bytes(&bytes)),
+                Err(error) => note_once(format!("passed over: {error}")),
+            }
+        }
+        texts.retain(|text| !text.is_empty());
+        Ok(texts)
+    }
+
+    /// Adds a case to the pool, unless it is there already or the pool is full.
+    pub fn add(&self, case: &Case, setup: &Setup) -> Result<bool> {
+        // A pool case is worth trying on any build.
+        let draft = Draft::of_case(&case.edited(|run| run.side.build = None), setup)?.without_generated_models();
+        self.insert(&draft.record, |parent| draft.stage(parent, setup)).map(|path| path.is_some())
+    }
+
+    /// Adds a regression entry, and returns its folder unless it was there already.
+    pub fn add_finding(&self, finding: &Finding, setup: &Setup) -> Result<Option<PathBuf>> {
+        let draft = Draft::of_finding(finding, setup)?.without_generated_models();
+        self.insert(&draft.record, |parent| draft.stage(parent, setup))
+    }
+
+    /// Copies a finding or a pool case, and returns its new folder unless it was there already.
+    pub fn add_stored(&self, stored: &mut Stored) -> Result<Option<PathBuf>> {
+        self.insert(&stored.record.clone(), |parent| stored.stage_copy(parent))
+    }
+
+    /// Copies a text under a name of its content, unless the corpus has it under any name.
+    pub fn add_text(&self, path: &Path) -> Result<Option<PathBuf>> {
+        let bytes = read_file(path, MAX_TEXT_BYTES as u64)?;
+        let text = Text::from_file_bytes(&bytes);
+        if text.is_empty() || self.texts()?.contains(&text) {
+            return Ok(None);
+        }
+        let copy = self.folder.join(format!("text-{:.12}.txt", digest::of_bytes(&bytes)));
+        atomic::write_file(&copy, &bytes).map(|()| Some(copy))
+    }
+
+    /// Takes an entry's folder or zip out of the corpus.
+    pub fn remove(&self, entry: &Path) -> Result<()> {
+        atomic::remove_folder(entry)
+    }
+
+    fn insert(
+        &self,
+        record: &Record,
+        stage: impl FnOnce(&Path) -> Result<atomic::NewFolder>,
+    ) -> Result<Option<PathBuf>> {
+        let is_pooled = matches!(record, Record::Pool(_));
+        let parent = if is_pooled { self.folder.join(POOL) } else { self.folder.clone() };
+        if parent.join(record.folder_name()).exists() || (is_pooled && self.is_full()) {
+            return Ok(None);
+        }
+        let path = stage(&parent)?.publish()?;
+        if is_pooled {
+            let size = &mut self.pool.lock().unwrap_or_else(PoisonError::into_inner).0;
+            *size = Size { cases: size.cases + 1, bytes: size.bytes + bytes_in(&path) };
+        }
+        Ok(Some(path))
+    }
+
+    fn is_full(&self) -> bool {
+        let (size, attempts) = &mut *self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        if attempts.is_multiple_of(ADDS_BETWEEN_MEASURES) {
+            let cases = children(&self.folder.join(POOL));
+            *size = Size { cases: cases.len() as u64, bytes: cases.iter().map(|case| bytes_in(case)).sum() };
+        }
+        *attempts = attempts.wrapping_add(1);
+        let full = size.cases >= self.bound.cases || size.bytes >= self.bound.bytes;
+        if full {
+            note_once(format!("the pool of {} is full; `pplfuzz corpus min` makes room", self.folder.display()));
+        }
+        full
+    }
+}
+
+fn bytes_in(folder: &Path) -> u64 {
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    files.filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum()
+}

@@ -1,0 +1,267 @@
+//! From stored files to a finding or a case. Nothing in a file gets to choose code to run.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::atomic::{self, NewFolder, parent_of};
+use super::home::{rewritten, with_home};
+use super::record::{CaseRecord, EvidenceRecord, FileRecord, ModelRecord, Record, RunRecord, SideRecord};
+use super::source::{MAX_UNPACKED_BYTES, Source, read_file};
+use super::{digest, note_once, printable};
+use crate::case::limits::MAX_TEXT_BYTES;
+use crate::case::{Case, Model, Run, Side, Text, quote};
+use crate::engine::Setup;
+use crate::error::{Error, IoContext, Result, bad_input};
+use crate::finding::{Evidence, Finding};
+
+/// An unpacked twin that nothing has asked for in this long leaves the cache.
+const TWIN_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_MESSAGE_CHARACTERS: usize = 600;
+
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    /// Where to look first for a model that the files don't carry.
+    pub model: Option<PathBuf>,
+    /// Variables outside the knob table that a file may set.
+    pub allow_env: Vec<String>,
+}
+
+/// Takes a finding's folder, its finding.json or its zip.
+pub fn load(path: &Path, options: &LoadOptions, setup: &Setup) -> Result<Finding> {
+    Stored::open(path)?.finding(options, setup)
+}
+
+/// A finding or a pool case whose record has been read and checked, and whose other files have not.
+pub struct Stored {
+    pub(super) record: Record,
+    path: PathBuf,
+    source: Source,
+    texts: BTreeMap<FileRecord, Text>,
+    twins: BTreeMap<FileRecord, PathBuf>,
+}
+
+impl Stored {
+    pub fn open(path: &Path) -> Result<Stored> {
+        let (source, name, bytes) = Source::open(path)?;
+        let record = Record::parse(&bytes).map_err(|cause| {
+            let cause: String = cause.chars().take(MAX_MESSAGE_CHARACTERS).collect();
+            Error::Input(format!("{} {}", name.display(), printable(&cause)))
+        })?;
+        Ok(Stored { record, path: path.to_owned(), source, texts: BTreeMap::new(), twins: BTreeMap::new() })
+    }
+
+    pub fn finding(&mut self, options: &LoadOptions, setup: &Setup) -> Result<Finding> {
+        let Record::Finding(record) = &self.record else {
+            bad_input!("{} holds a case that has shown no fault, and no finding", self.path.display())
+        };
+        let pieces = record.pieces.clone();
+        let record = *rewritten(record, with_home)?;
+        let mut evidence = |EvidenceRecord { case, rate, comparison }| -> Result<Evidence> {
+            Ok(Evidence { case: self.resolve(&case, options, setup)?, comparison, rate })
+        };
+        let minimal = evidence(record.minimal)?;
+        let loud = record.loud.map(&mut evidence).transpose()?;
+        // The point of a twin is that its finding can do without the user's model.
+        let original = record.original.map(&mut evidence).transpose().unwrap_or_else(|error| {
+            note_once(format!("going on without the case on the original model: {error}"));
+            None
+        });
+        Ok(Finding {
+            minimal,
+            loud,
+            original,
+            cause: record.cause,
+            fully_shrunk: record.fully_shrunk,
+            builds: record.builds,
+            two_builds: record.two_builds,
+            hardware: record.hardware,
+            origin: record.origin,
+            pieces,
+            explanation: record.explanation,
+        })
+    }
+
+    /// Of a finding, the minimal one.
+    pub fn case(&mut self, options: &LoadOptions, setup: &Setup) -> Result<Case> {
+        self.resolve(&rewritten(self.record.case(), with_home)?, options, setup)
+    }
+
+    /// `None` for a pool case.
+    pub fn cause(&self) -> Option<&str> {
+        match &self.record {
+            Record::Finding(record) => Some(&record.cause),
+            Record::Pool(_) => None,
+        }
+    }
+
+    /// Copies the record, texts and twins into a new folder under `parent`. It needs no model of the user's.
+    pub(super) fn stage_copy(&mut self, parent: &Path) -> Result<NewFolder> {
+        let folder = NewFolder::new(parent.join(self.record.folder_name()))?;
+        folder.write(self.record.file_name(), &self.record.to_json()[..])?;
+        let mut files = BTreeMap::new();
+        for run in self.record.cases().into_iter().flat_map(CaseRecord::runs) {
+            files.insert(run.text.clone(), MAX_TEXT_BYTES as u64 + 1);
+            if let ModelRecord::Twin(twin) = &run.model {
+                files.insert(twin.clone(), MAX_UNPACKED_BYTES);
+            }
+        }
+        for (file, limit) in files {
+            folder.write(&file.file, &self.checked(&file, limit)?[..])?;
+        }
+        Ok(folder)
+    }
+
+    fn resolve(&mut self, case: &CaseRecord, options: &LoadOptions, setup: &Setup) -> Result<Case> {
+        let (a, b) = (self.run(&case.a, options, setup)?, self.run(&case.b, options, setup)?);
+        Ok(Case { a, b, relation: case.relation, expect: case.expect })
+    }
+
+    fn run(&mut self, run: &RunRecord, options: &LoadOptions, setup: &Setup) -> Result<Run> {
+        Ok(Run {
+            text: self.text(&run.text)?,
+            model: self.model(&run.model, options, setup)?,
+            side: side(&run.side, options),
+            route: run.route.clone(),
+            prelude: run.prelude.iter().map(|run| self.run(run, options, setup)).collect::<Result<_>>()?,
+        })
+    }
+
+    fn text(&mut self, record: &FileRecord) -> Result<Text> {
+        if !self.texts.contains_key(record) {
+            // The file of a text that ends in a newline has one more.
+            let text = Text::from_file_bytes(&self.checked(record, MAX_TEXT_BYTES as u64 + 1)?);
+            self.texts.insert(record.clone(), text);
+        }
+        Ok(self.texts[record].clone())
+    }
+
+    fn checked(&mut self, record: &FileRecord, limit: u64) -> Result<Vec<u8>> {
+        let bytes = self.source.read(&record.file, limit)?;
+        let matches = |bytes: &[u8]| digest::of_bytes(bytes).eq_ignore_ascii_case(&record.sha256);
+        if !matches(&bytes) {
+            let (shown, how) = (self.source.shown(&record.file), how_changed(&bytes, matches));
+            bad_input!("{} no longer matches its hash in {}: {how}", shown.display(), self.record.file_name());
+        }
+        Ok(bytes)
+    }
+
+    fn model(&mut self, record: &ModelRecord, options: &LoadOptions, setup: &Setup) -> Result<Model> {
+        let model = match record {
+            ModelRecord::Generated { recipe, sha256 } => {
+                let model = Model::Generated(recipe.clone());
+                if let Some(wanted) = sha256
+                    && !digest::of_file(&setup.models.path(&model)?)?.eq_ignore_ascii_case(wanted)
+                {
+                    bad_input!(
+                        "{}: the model's recipe no longer gives the bytes that its hash names",
+                        self.path.display()
+                    );
+                }
+                return Ok(model);
+            }
+            ModelRecord::File { path, bytes, sha256 } => {
+                Model::File(self.users_model(Path::new(path), *bytes, sha256.as_deref(), options)?)
+            }
+            ModelRecord::Twin(twin) => Model::Twin(self.twin(twin, options, setup)?),
+        };
+        setup.models.facts(&model).map(|_| model)
+    }
+
+    fn places(&self, name: &Path, options: &LoadOptions) -> Vec<PathBuf> {
+        // With two models, -m names one and the other may lie beside it.
+        let given = options.model.iter().flat_map(|given| [given.clone(), parent_of(given).join(name)]);
+        given.chain(self.source.neighbourhood().map(|folder| folder.join(name))).collect()
+    }
+
+    fn users_model(&self, recorded: &Path, bytes: u64, sha256: Option<&str>, options: &LoadOptions) -> Result<PathBuf> {
+        if let Some(given) = &options.model {
+            given.metadata().cannot("read", given)?;
+        }
+        let mut places = self.places(Path::new(recorded.file_name().unwrap_or_default()), options);
+        places.insert(usize::from(options.model.is_some()), recorded.to_owned());
+        places.retain(|place| place.is_file());
+        for place in &places {
+            if place.metadata().is_ok_and(|status| status.len() == bytes)
+                && sha256.map_or(Ok(true), |wanted| digest::of_file(place).map(|is| is.eq_ignore_ascii_case(wanted)))?
+            {
+                return std::path::absolute(place).cannot("read", place);
+            }
+        }
+        let hash = sha256.map(|hash| format!(", SHA-256 {hash:.64}")).unwrap_or_default();
+        let wanted =
+            format!("{} was made with the model {} ({bytes} bytes{hash})", self.path.display(), recorded.display());
+        Err(Error::Input(printable(&match places.first() {
+            Some(other) => format!("{wanted}, and {} is another file; name the right one with -m", other.display()),
+            None => format!("{wanted}, which isn't there; name it with -m"),
+        })))
+    }
+
+    /// Always in the cache: a zip can't be loaded from, and a folder goes when a smaller finding replaces it.
+    fn twin(&mut self, record: &FileRecord, options: &LoadOptions, setup: &Setup) -> Result<PathBuf> {
+        if let Some(path) = self.twins.get(record) {
+            return Ok(path.clone());
+        }
+        let matches = |bytes: &Vec<u8>| digest::of_bytes(bytes).eq_ignore_ascii_case(&record.sha256);
+        let bytes = if self.source.has(&record.file) {
+            self.checked(record, MAX_UNPACKED_BYTES)?
+        } else {
+            let places = self.places(Path::new(&record.file), options);
+            let found = places.iter().filter_map(|place| read_file(place, MAX_UNPACKED_BYTES).ok()).find(matches);
+            let shown = self.source.shown(&record.file);
+            found.ok_or_else(|| Error::Input(format!("{} is missing; name that file with -m", shown.display())))?
+        };
+        let path = cache_twin(&setup.cache.join("unpacked"), &record.sha256, &bytes)?;
+        self.twins.insert(record.clone(), path.clone());
+        Ok(path)
+    }
+}
+
+fn cache_twin(folder: &Path, sha256: &str, bytes: &[u8]) -> Result<PathBuf> {
+    let path = folder.join(format!("twin-{sha256}.gguf"));
+    if std::fs::read(&path).is_ok_and(|cached| cached == bytes) {
+        let now = std::fs::FileTimes::new().set_accessed(SystemTime::now());
+        let _ = std::fs::File::open(&path).and_then(|file| file.set_times(now));
+        return Ok(path);
+    }
+    atomic::prepare(folder)?;
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let used = entry.metadata().and_then(|status| status.accessed());
+        if used.is_ok_and(|used| used.elapsed().is_ok_and(|idle| idle > TWIN_LIFE)) {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+    atomic::write_file(&path, bytes).map(|()| path)
+}
+
+fn side(record: &SideRecord, options: &LoadOptions) -> Side {
+    let (variables, withheld): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        record.variables.clone().into_iter().partition(|(name, _)| options.allow_env.contains(name));
+    for (name, value) in withheld {
+        note_once(format!("{name}={} from a file is not set; --allow-env {name} would set it", quote(&value)));
+    }
+    if !record.unknown_flags.is_empty() {
+        let flags: Vec<_> = record.unknown_flags.iter().map(|word| quote(word)).collect();
+        note_once(format!("flags outside the knob table are never taken from a file: {}", flags.join(" ")));
+    }
+    Side { variables, build: record.build.clone(), model: None, knobs: record.knobs.clone(), unknown: Vec::new() }
+}
+
+/// Names the usual accidents that befall a text on its way through editors, git and web pages.
+fn how_changed(bytes: &[u8], matches: impl Fn(&[u8]) -> bool) -> &'static str {
+    let without_returns = || {
+        let is_return = |at: usize| bytes[at..].starts_with(b"\r\n");
+        (0..bytes.len()).filter(|at| !is_return(*at)).map(|at| bytes[at]).collect::<Vec<u8>>()
+    };
+    if bytes.strip_prefix(b"\xef\xbb\xbf").is_some_and(&matches) {
+        "it has gained a byte order mark"
+    } else if [&b"\n"[..], b"\r\n"].iter().any(|end| bytes.strip_suffix(*end).is_some_and(&matches)) {
+        "it has gained a last newline"
+    } else if matches(&without_returns()) {
+        "its line endings have become CRLF"
+    } else if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+        "it looks as if it was saved again as UTF-16"
+    } else {
+        "it has been changed"
+    }
+}

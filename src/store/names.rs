@@ -1,0 +1,92 @@
+//! Which file of a finding holds each text and model.
+
+use crate::case::{Case, Model, Run, Text};
+use crate::finding::{Evidence, Finding};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variant {
+    Minimal,
+    Loud,
+    Original,
+}
+
+impl Variant {
+    pub const ALL: [Variant; 3] = [Variant::Minimal, Variant::Loud, Variant::Original];
+
+    pub fn of(self, finding: &Finding) -> Option<&Evidence> {
+        match self {
+            Variant::Minimal => Some(&finding.minimal),
+            Variant::Loud => finding.loud.as_ref(),
+            Variant::Original => finding.original.as_ref(),
+        }
+    }
+
+    fn prefix(self) -> &'static str {
+        match self {
+            Variant::Minimal => "",
+            Variant::Loud => "loud-",
+            Variant::Original => "original-",
+        }
+    }
+}
+
+/// Shaped like a case. Runs with equal texts or models share a file, across variants too.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileNames {
+    pub a: RunFiles,
+    pub b: RunFiles,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RunFiles {
+    pub text: String,
+    /// `None` for a user's model, which stays where it is.
+    pub model: Option<String>,
+    pub prelude: Vec<RunFiles>,
+}
+
+/// A variant that the finding lacks has the names of the minimal one.
+pub fn file_names(finding: &Finding, variant: Variant) -> FileNames {
+    let mut namer = Namer::default();
+    let minimal = namer.case(&finding.minimal.case, Variant::Minimal);
+    let others = Variant::ALL[1..].iter().filter_map(|&each| Some((each, namer.case(&each.of(finding)?.case, each))));
+    others.into_iter().find(|(each, _)| *each == variant).map_or(minimal, |(_, names)| names)
+}
+
+/// Gives each distinct text and model the name of the first run that has it.
+#[derive(Default)]
+pub(super) struct Namer {
+    pub texts: Vec<(String, Text)>,
+    pub models: Vec<(String, Model)>,
+}
+
+impl Namer {
+    pub fn case(&mut self, case: &Case, variant: Variant) -> FileNames {
+        let prefix = variant.prefix();
+        let mut a = self.run(&case.a, format!("{prefix}data.txt"), format!("{prefix}model.gguf"));
+        let mut b = self.run(&case.b, format!("{prefix}data-b.txt"), format!("{prefix}model-b.gguf"));
+        let mut numbers = 1..;
+        for (files, run) in [(&mut a, &case.a), (&mut b, &case.b)] {
+            for (earlier, number) in run.prelude.iter().zip(&mut numbers) {
+                let stem = format!("{prefix}prelude-{number}");
+                files.prelude.push(self.run(earlier, format!("{stem}.txt"), format!("{stem}.gguf")));
+            }
+        }
+        FileNames { a, b }
+    }
+
+    fn run(&mut self, run: &Run, text: String, model: String) -> RunFiles {
+        RunFiles {
+            text: name_of(&mut self.texts, &run.text, text),
+            model: (!matches!(run.model, Model::File(_))).then(|| name_of(&mut self.models, &run.model, model)),
+            prelude: Vec::new(),
+        }
+    }
+}
+
+fn name_of<T: Clone + PartialEq>(named: &mut Vec<(String, T)>, content: &T, fresh: String) -> String {
+    named.iter().find(|(_, other)| other == content).map(|(name, _)| name.clone()).unwrap_or_else(|| {
+        named.push((fresh.clone(), content.clone()));
+        fresh
+    })
+}

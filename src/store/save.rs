@@ -1,0 +1,134 @@
+//! From a finding or a case to its record and files.
+
+use std::fs::File;
+use std::path::Path;
+
+use super::atomic::NewFolder;
+use super::digest;
+use super::home::{rewritten, without_home};
+use super::names::{Namer, RunFiles, Variant};
+use super::record::{
+    CaseRecord, EvidenceRecord, FORMAT, FileRecord, FindingRecord, ModelRecord, PoolRecord, Record, RunRecord,
+    SideRecord,
+};
+use crate::case::{Case, Model, Run};
+use crate::engine::Setup;
+use crate::error::{IoContext, Result};
+use crate::finding::{Evidence, Explanation, Finding};
+
+/// An entry that is ready to be written.
+pub struct Draft {
+    pub record: Record,
+    pub files: Namer,
+}
+
+struct Recorder<'a> {
+    setup: &'a Setup,
+    files: Namer,
+    hashes_models: bool,
+}
+
+impl Draft {
+    pub fn of_finding(finding: &Finding, setup: &Setup) -> Result<Draft> {
+        let mut recorder = Recorder { setup, files: Namer::default(), hashes_models: true };
+        let minimal = recorder.evidence(&finding.minimal, Variant::Minimal)?;
+        let [loud, original] = [Variant::Loud, Variant::Original]
+            .map(|variant| variant.of(finding).map(|evidence| recorder.evidence(evidence, variant)).transpose());
+        let record = FindingRecord {
+            format: FORMAT,
+            cause: finding.cause.clone(),
+            fully_shrunk: finding.fully_shrunk,
+            two_builds: finding.two_builds,
+            builds: finding.builds.clone(),
+            hardware: finding.hardware.clone(),
+            origin: finding.origin.clone(),
+            minimal,
+            loud: loud?,
+            original: original?,
+            explanation: finite(finding.explanation.clone()),
+            pieces: Vec::new(),
+        };
+        // Pieces are the model's words, in which `~` is no path.
+        let record = FindingRecord { pieces: finding.pieces.clone(), ..rewritten(&record, without_home)? };
+        Ok(Draft { record: Record::Finding(record.into()), files: recorder.files })
+    }
+
+    pub fn of_case(case: &Case, setup: &Setup) -> Result<Draft> {
+        let mut recorder = Recorder { setup, files: Namer::default(), hashes_models: false };
+        let record = PoolRecord { format: FORMAT, case: recorder.case(case, Variant::Minimal)? };
+        Ok(Draft { record: Record::Pool(rewritten(&record, without_home)?.into()), files: recorder.files })
+    }
+
+    /// Leaves out the models that their recipes make again.
+    pub fn without_generated_models(mut self) -> Draft {
+        self.files.models.retain(|(_, model)| !matches!(model, Model::Generated(_)));
+        self
+    }
+
+    /// Writes the record, texts and models into a new folder under `parent`, which has yet to be published.
+    pub fn stage(&self, parent: &Path, setup: &Setup) -> Result<NewFolder> {
+        let folder = NewFolder::new(parent.join(self.record.folder_name()))?;
+        folder.write(self.record.file_name(), &self.record.to_json()[..])?;
+        for (name, text) in &self.files.texts {
+            folder.write(name, &text.to_file_bytes()[..])?;
+        }
+        for (name, model) in &self.files.models {
+            let path = setup.models.path(model)?;
+            folder.write(name, File::open(&path).cannot("read", &path)?)?;
+        }
+        Ok(folder)
+    }
+}
+
+/// JSON has no NaN or infinity, and a trace through a NaN has both.
+fn finite(mut explanation: Explanation) -> Explanation {
+    if let Some(trace) = &mut explanation.trace {
+        let culprit = trace.culprit.iter_mut().map(|tensor| &mut tensor.relative_difference);
+        trace.by_layer.iter_mut().chain(culprit).filter(|size| !size.is_finite()).for_each(|size| *size = f64::MAX);
+    }
+    explanation
+}
+
+impl Recorder<'_> {
+    fn evidence(&mut self, evidence: &Evidence, variant: Variant) -> Result<EvidenceRecord> {
+        let case = self.case(&evidence.case, variant)?;
+        Ok(EvidenceRecord { case, rate: evidence.rate, comparison: evidence.comparison.clone() })
+    }
+
+    fn case(&mut self, case: &Case, variant: Variant) -> Result<CaseRecord> {
+        let names = self.files.case(case, variant);
+        let (a, b) = (self.run(&case.a, &names.a)?, self.run(&case.b, &names.b)?);
+        Ok(CaseRecord { relation: case.relation, expect: case.expect, a, b })
+    }
+
+    fn run(&self, run: &Run, names: &RunFiles) -> Result<RunRecord> {
+        let side = run.side.clone();
+        let prelude = run.prelude.iter().zip(&names.prelude).map(|(run, names)| self.run(run, names));
+        Ok(RunRecord {
+            side: SideRecord {
+                build: side.build,
+                knobs: side.knobs,
+                variables: side.variables,
+                unknown_flags: side.unknown,
+            },
+            text: FileRecord { file: names.text.clone(), sha256: digest::of_bytes(&run.text.to_file_bytes()) },
+            model: self.model(&run.model, names.model.clone().unwrap_or_default())?,
+            route: run.route.clone(),
+            prelude: prelude.collect::<Result<_>>()?,
+        })
+    }
+
+    fn model(&self, model: &Model, file: String) -> Result<ModelRecord> {
+        let hash = || digest::of_file(&self.setup.models.path(model)?);
+        let sha256 = || self.hashes_models.then(hash).transpose();
+        Ok(match model {
+            Model::Generated(recipe) => ModelRecord::Generated { recipe: recipe.clone(), sha256: sha256()? },
+            Model::Twin(_) => ModelRecord::Twin(FileRecord { file, sha256: hash()? }),
+            Model::File(path) => ModelRecord::File {
+                path: path.to_string_lossy().into_owned(),
+                bytes: path.metadata().cannot("read", path)?.len(),
+                sha256: sha256()?,
+            },
+        })
+    }
+}
