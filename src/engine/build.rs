@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -12,10 +12,14 @@ use super::library::{self, LibraryEngine, WorkerSource};
 use super::locate::{self, Parts};
 use super::models::Models;
 use super::rows::RowFiles;
+use super::tool::{Tool, ToolEngine};
 use super::{Engine, adapter, child, host};
 use crate::case::{Kind, Knob, Side};
 use crate::error::{IoContext, Result, bad_input};
 use crate::terminal::note;
+
+/// The tool doesn't tell its limit. An older build with a lower one refuses by rule, and that run is skipped.
+const MAX_TOOL_SEQUENCES: u32 = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum EngineChoice {
@@ -71,6 +75,7 @@ pub struct BuildInfo {
 
 enum Access {
     Worker(WorkerSource),
+    Tool(Arc<Tool>),
 }
 
 pub struct Build {
@@ -123,11 +128,34 @@ impl Build {
             (None, None) => {
                 bad_input!("{name} has no llama-perplexity for the tool engine; build it, or drop --engine")
             }
-            (obstacle, Some(_)) => {
+            (obstacle, Some(program)) => {
+                let tool = Tool::open(name, program, &parts, environment, setup)?;
                 obstacle.inspect(|cause| note!("the library engine can't use {name}: {cause}"));
-                bad_input!("the tool engine is missing")
+                Ok(Build::through_tool(name, tool, parts, setup))
             }
         }
+    }
+
+    fn through_tool(name: &str, tool: Tool, parts: Parts, setup: &Arc<Setup>) -> Arc<Build> {
+        static CAVEAT: Once = Once::new();
+        CAVEAT.call_once(|| {
+            note!(
+                "the tool engine runs llama-perplexity, and sees less than the library engine: 16-bit \
+                 log-probabilities, so nothing is called `identical`, and no routes or preludes"
+            )
+        });
+        let flags = Knob::ALL.iter().copied().filter(|knob| tool.has(*knob));
+        Arc::new(Build {
+            name: name.to_owned(),
+            devices: tool.devices.clone(),
+            max_sequences: MAX_TOOL_SEQUENCES,
+            knobs: flags.chain(switches(&tool.devices, Some(&parts))).collect(),
+            system: String::new(),
+            parts: Some(parts),
+            access: Access::Tool(Arc::new(tool)),
+            setup: setup.clone(),
+            info: OnceLock::new(),
+        })
     }
 
     fn through_worker(
@@ -157,6 +185,7 @@ impl Build {
     pub fn engine(self: &Arc<Build>, files: &RowFiles) -> Box<dyn Engine> {
         match &self.access {
             Access::Worker(source) => Box::new(LibraryEngine::new(self.clone(), source.clone(), files.clone())),
+            Access::Tool(tool) => Box::new(ToolEngine::new(self.clone(), tool.clone(), files.clone())),
         }
     }
 
@@ -194,6 +223,12 @@ impl Build {
             let way_out =
                 if self.stock_tool().is_some() { "; --engine tool passes it on to llama-perplexity" } else { "" };
             return Some(format!("unknown flag {flag}{way_out}"));
+        }
+        if let Access::Tool(tool) = &self.access {
+            let is_flag = |word: &&String| word.starts_with('-') && word.parse::<f64>().is_err();
+            if let Some(flag) = side.unknown.iter().filter(is_flag).find(|flag| !tool.takes(&flag.replace('_', "-"))) {
+                return Some(format!("unknown flag {flag}: the llama-perplexity of {} doesn't list it", self.name));
+            }
         }
         let (lacking, _) =
             side.knobs.iter().find(|(knob, value)| !self.has(*knob) && knob.spec().default != Some(value))?;

@@ -7,18 +7,18 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use super::build::{Build, Setup};
 use super::child::{self, Child, TICK, Watch};
 use super::failure::{Failure, FailureKind, Stage, Stop};
-use super::locate::Parts;
+use super::locate::{Parts, Stamp};
 use super::protocol::{self, Description, LibraryPaths, Request, Response, Settings};
 use super::rows::{Keep, RowFiles};
 use super::worker::WORKER_ARGUMENT;
 use super::{Engine, RunOptions, Vocabulary};
 use crate::case::{Kind, Knob, Model, Run, Scope, Text, cost};
-use crate::error::{Error, IoContext, Result, bad_input};
+use crate::error::{IoContext, Result, bad_input};
 use crate::perplexity::{Scores, Tokens};
 use crate::terminal;
 
@@ -32,7 +32,7 @@ const MAX_CONTEXTS: u32 = 5000;
 #[derive(Clone)]
 pub enum WorkerSource {
     Builtin,
-    Library { paths: LibraryPaths, parts: Parts, stamp: Vec<(PathBuf, Option<SystemTime>)> },
+    Library { paths: LibraryPaths, parts: Parts, stamp: Stamp },
 }
 
 impl WorkerSource {
@@ -112,14 +112,8 @@ impl Worker {
         child::set_environment(&mut command, &environment);
         let mut library = None;
         if let WorkerSource::Library { paths, parts, stamp } = source {
-            if parts.stamp() != *stamp {
-                return Err(Error::Input(format!("{name} was rebuilt while pplfuzz was using it; start again")).into());
-            }
-            // This outranks the run path of a copied build folder, and brings a conda prefix's own C++ runtime.
-            let variable = if cfg!(target_os = "macos") { "DYLD_LIBRARY_PATH" } else { "LD_LIBRARY_PATH" };
-            let inherited = environment.get(variable).map(Into::into).or(std::env::var_os(variable));
-            let folders = parts.library_folders.iter().cloned().chain(inherited.iter().flat_map(std::env::split_paths));
-            command.env(variable, std::env::join_paths(folders).unwrap_or_default());
+            parts.require_unchanged(name, stamp)?;
+            parts.put_libraries_first(&mut command, &environment);
             library = Some(paths.clone());
         }
         let connect = || {
@@ -146,14 +140,8 @@ impl Worker {
         };
         let start = Request::Start { library, verbose: setup.verbose };
         let started = worker.ask(&start, Stage::Load, Watch::new(Duration::ZERO, true))?;
-        if let (Response::Started { libraries }, WorkerSource::Library { parts, .. }) = (started, source)
-            && let Some(stranger) = parts.stranger_among(&libraries)
-        {
-            return Err(Error::Input(format!(
-                "{name} loads {} instead of its own library; rebuild it in place, or unset LD_PRELOAD",
-                stranger.display()
-            ))
-            .into());
+        if let (Response::Started { libraries }, WorkerSource::Library { parts, .. }) = (started, source) {
+            parts.require_own(name, &libraries)?;
         }
         Ok(worker)
     }
@@ -267,7 +255,7 @@ impl LibraryEngine {
         let batching = run.batching();
         let chunks = batching.chunks_in(tokens.len());
         if chunks == 0 {
-            return Ok(Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), exact: true });
+            return Ok(Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), exact: true, printed: None });
         }
         let usual = cost::seconds(run, &self.build.setup().models.facts(&run.model)?, chunks);
         let settings = context_settings(run);
@@ -285,7 +273,7 @@ impl LibraryEngine {
             {
                 self.slowness = (self.slowness * 0.99).max(start.elapsed().as_secs_f64() / usual.max(0.02));
                 self.decode_time += Duration::from_nanos(decode_nanos);
-                Ok(Scores { tokens, batching, vocabulary, rows, exact: true })
+                Ok(Scores { tokens, batching, vocabulary, rows, exact: true, printed: None })
             }
             Response::WriteFailed(code) => {
                 Ok(Err(io::Error::from_raw_os_error(code)).cannot("write logits to", self.files.folder())?)

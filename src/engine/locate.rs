@@ -1,6 +1,8 @@
 //! Finds the library, headers and stock tool of whatever a user calls a build.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::SystemTime;
 
 use crate::error::{Result, bad_input};
@@ -9,6 +11,9 @@ const LIBRARY_NAMES: &[&str] = &["libllama.so", "libllama.dylib", "libllama.so.0
 /// Below a CMake build folder, an install prefix, a release archive, or a checkout with a `build` folder.
 const PLACES: &[&str] =
     &["", "bin", "lib", "lib64", "src", "bin/Release", "build/bin", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
+
+/// A build's files, and when each was last changed.
+pub type Stamp = Vec<(PathBuf, Option<SystemTime>)>;
 
 #[derive(Clone, Debug)]
 pub struct Parts {
@@ -108,6 +113,10 @@ fn is_lib_folder_of(prefix: &Path, library: &Path) -> bool {
 /// A build folder's headers are its checkout's, which may have moved on to another commit since.
 fn source_headers(cmake_cache: &str, library: &Path) -> Result<Vec<PathBuf>, String> {
     let value = |key: &str| cmake_cache.lines().find_map(|line| Some(line.strip_prefix(key)?.split_once('=')?.1));
+    if value("BUILD_SHARED_LIBS:").is_some_and(|shared| ["OFF", "FALSE", "NO", "0"].contains(&&*shared.to_uppercase()))
+    {
+        return Err("it is configured with BUILD_SHARED_LIBS off, so its libllama is left from an earlier build".into());
+    }
     let source = Path::new(value("llama.cpp_SOURCE_DIR:").or(value("CMAKE_HOME_DIRECTORY:")).unwrap_or_default());
     let folders = vec![source.join("include"), source.join("ggml/include")];
     for header in [folders[0].join("llama.h"), folders[1].join("ggml.h"), folders[1].join("ggml-backend.h")] {
@@ -132,14 +141,38 @@ impl Parts {
     }
 
     /// Changes when the build is rebuilt.
-    pub fn stamp(&self) -> Vec<(PathBuf, Option<SystemTime>)> {
+    pub fn stamp(&self) -> Stamp {
         self.libraries().into_iter().chain(self.tool.clone()).map(|path| (path.clone(), modified(&path))).collect()
     }
 
-    /// A library in `mapped` that stands in for one of this build's own.
-    pub fn stranger_among<'a>(&self, mapped: &'a [PathBuf]) -> Option<&'a PathBuf> {
+    pub fn require_unchanged(&self, name: &str, stamp: &Stamp) -> Result<()> {
+        if self.stamp() != *stamp {
+            bad_input!("{name} was rebuilt while pplfuzz was using it; start again");
+        }
+        Ok(())
+    }
+
+    /// This outranks the run path of a copied build folder, and brings a conda prefix's own C++ runtime.
+    pub fn put_libraries_first(&self, command: &mut Command, environment: &BTreeMap<String, String>) {
+        let variable = if cfg!(target_os = "macos") { "DYLD_LIBRARY_PATH" } else { "LD_LIBRARY_PATH" };
+        let inherited = environment.get(variable).map(Into::into).or(std::env::var_os(variable));
+        let folders = self.library_folders.iter().cloned().chain(inherited.iter().flat_map(std::env::split_paths));
+        command.env(variable, std::env::join_paths(folders).unwrap_or_default());
+    }
+
+    /// Fails if a library in `mapped` stands in for one of this build's own.
+    pub fn require_own(&self, name: &str, mapped: &[PathBuf]) -> Result<()> {
         let own = self.libraries();
         let stem = |path: &Path| file_name(path).split('.').next().map(String::from);
-        mapped.iter().find(|path| !own.contains(path) && own.iter().any(|library| stem(library) == stem(path)))
+        let is_stranger =
+            |path: &&PathBuf| !own.contains(path) && own.iter().any(|library| stem(library) == stem(path));
+        match mapped.iter().find(is_stranger).map(|path| path.display()) {
+            Some(stranger) => {
+                bad_input!(
+                    "{name} loads {stranger} instead of its own library; rebuild it in place, or unset LD_PRELOAD"
+                )
+            }
+            None => Ok(()),
+        }
     }
 }

@@ -12,6 +12,7 @@ mod models;
 mod probes;
 pub mod protocol;
 mod rows;
+pub mod tool;
 mod worker;
 
 use std::sync::Arc;

@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::verdict::{Comparison, Difference, Level, Noise, Precision, Verdict};
 
-/// The KL that the 16-bit log-probabilities of the tool engine can't get below.
-pub const TOOL_RESOLUTION: f64 = 1e-5;
+/// Rounding to the tool engine's 16-bit log-probabilities, in steps of 16 / 65535, gives a KL of under 1e-8.
+pub const TOOL_RESOLUTION: f64 = 5e-8;
 /// A flipped expert is a coincidence, and doesn't strike the same positions this many more times.
 const REROLLS: u64 = 3;
 /// Using every expert is affordable only on models this small.

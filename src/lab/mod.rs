@@ -11,7 +11,7 @@ pub use confirm::{Confirmation, Rate};
 
 use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
 use crate::engine::{Build, Engine, Failure, Keep, RowFiles, RunOptions, Setup, Slot, Stage, Stop, Vocabulary};
-use crate::engine::{host, rows_that_fit};
+use crate::engine::{host, rows_that_fit, tool};
 use crate::error::Result;
 use crate::interrupt;
 use crate::model::ModelFacts;
@@ -236,6 +236,9 @@ impl Lab {
                 Some((place_a, place_b)) if score_a.finite && score_b.finite => {
                     self.files.read(a.slot, place_a, &mut buffers[0])?;
                     self.files.read(b.slot, place_b, &mut buffers[1])?;
+                    if a.scores.exact != b.scores.exact {
+                        tool::output::as_tool_saves(&mut buffers[usize::from(b.scores.exact)]);
+                    }
                     Some(verdict::divergence(&buffers[0], &buffers[1]))
                 }
                 _ => None,

@@ -60,6 +60,8 @@ pub struct Scores {
     pub rows: Vec<RowScore>,
     /// False where the engine saw rounded log-probabilities, and not the logits.
     pub exact: bool,
+    /// The stock tool's own two lines, where the rows are only worked out from those.
+    pub printed: Option<(String, Option<String>)>,
 }
 
 /// A chunk's own perplexity.
@@ -106,6 +108,9 @@ impl Scores {
 
     /// The stock tool's `[1]…,[2]…,` line, and its final estimate where it would print one.
     pub fn stock_lines(&self) -> (String, Option<String>) {
+        if let Some(printed) = &self.printed {
+            return printed.clone();
+        }
         let (mut sum, mut squares, mut count) = (0.0, 0.0, 0.0);
         let mut running = String::new();
         for (number, rows) in (1..).zip(self.chunks()) {
