@@ -68,8 +68,11 @@ pub struct Flip {
     /// `both`, `a` or `b`.
     pub sides: String,
     pub verdict: crate::verdict::Verdict,
-    /// `None` where the change couldn't be run.
+    /// `None` where the change couldn't be run, or can't tell.
     pub fault_stays: Option<bool>,
+    /// Why it can't tell, such as "it makes both sides the same", or that the case has this setting already.
+    #[serde(default)]
+    pub remark: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,8 +81,11 @@ pub struct Trace {
     pub vanished: bool,
     /// The first tensor that differs beyond its inputs.
     pub culprit: Option<Tensor>,
-    /// The largest relative difference of any tensor in each layer.
+    /// The largest relative difference in each layer, among its products with weights and the culprit.
     pub by_layer: Vec<f64>,
+    /// Sentences on how far to trust the culprit, or why there is none.
+    #[serde(default)]
+    pub remark: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

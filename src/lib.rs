@@ -4,6 +4,7 @@ mod case;
 mod cli;
 mod engine;
 mod error;
+mod explain;
 mod finding;
 mod interrupt;
 mod lab;

@@ -23,6 +23,13 @@ struct device {
     bool is_gpu;
 };
 
+struct tensor {
+    const char *name, *operation, *type, *buffer;
+    int64_t shape[4];
+    size_t strides[4], bytes;
+    const struct ggml_tensor *viewed;
+};
+
 /* A worker holds one model and one context at a time. llama.cpp keeps pointers into the settings. */
 static struct llama_model *model;
 static struct llama_context *context;
@@ -36,6 +43,8 @@ static struct llama_model_kv_override metadata[MAX_ITEMS];
 static size_t n_devices, n_shares, n_placements, n_metadata;
 static char complaint[512];
 static bool verbose;
+static void (*observer)(void *, const struct ggml_tensor *);
+static void *observer_state;
 
 static const char LACKING[] = "this build lacks the setting";
 static const char EXPERTS[] = "\\.ffn_(up|down|gate|gate_up)_(ch|)exps";
@@ -183,6 +192,38 @@ static const char *set_cache_type(enum ggml_type *type, const char *name) {
     return complain("this build has no type %s", name);
 }
 
+/* Tracing. Without an observer no node is asked for, and the graph runs in one piece. */
+static bool on_node(struct ggml_tensor *node, bool is_question, void *unused) {
+    (void)unused;
+    if (is_question) return observer != NULL;
+    if (observer) observer(observer_state, node);
+    return true;
+}
+
+static void observe(void (*callback)(void *, const struct ggml_tensor *), void *state) {
+    observer = callback;
+    observer_state = state;
+}
+
+static void describe_tensor(const struct ggml_tensor *t, struct tensor *out) {
+    ggml_backend_buffer_t buffer = t->view_src ? t->view_src->buffer : t->buffer;
+    out->name = ggml_get_name(t);
+    out->operation = ggml_op_desc(t);
+    out->type = ggml_type_name(t->type);
+    out->buffer = buffer ? ggml_backend_buffer_name(buffer) : NULL;
+    for (int i = 0; i < 4; i++) out->shape[i] = t->ne[i], out->strides[i] = t->nb[i];
+    out->bytes = buffer && t->data ? ggml_nbytes(t) : 0;
+    out->viewed = t->view_src;
+}
+
+/* Optional arguments leave gaps, which don't count. */
+static const struct ggml_tensor *argument(const struct ggml_tensor *t, size_t index) {
+    for (int i = 0; i < GGML_MAX_SRC; i++) {
+        if (t->src[i] && index-- == 0) return t->src[i];
+    }
+    return NULL;
+}
+
 /* Applies one knob, or one item of a list, by its name in the knob table. Returns NULL, or what is wrong. */
 static const char *set(const char *key, const char *value) {
     struct llama_model_params *m = &model_params;
@@ -194,6 +235,7 @@ static const char *set(const char *key, const char *value) {
     else if (IS("batch-size")) c->n_batch = atoi(value);
     else if (IS("ubatch-size")) c->n_ubatch = atoi(value);
     else if (IS("sequences")) c->n_seq_max = atoi(value);
+    else if (IS("trace")) c->cb_eval = on_node;
     else if (IS("threads")) c->n_threads = atoi(value);
     else if (IS("threads-batch")) c->n_threads_batch = atoi(value);
 #ifdef HAS_flash_attn_type
@@ -324,7 +366,8 @@ static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get
     X(start) X(load_backends) X(llama_backend_init) X(device_at) X(llama_print_system_info)                           \
     X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
     X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
-    X(remove_from) X(copy) X(save_and_restore) X(can_shift) X(shift)
+    X(remove_from) X(copy) X(save_and_restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)       \
+    X(ggml_backend_tensor_get)
 #define FIELD(name) __typeof__(name) *name##_;
 #define ADDRESS(name) name,
 

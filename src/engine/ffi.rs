@@ -1,6 +1,6 @@
 //! The adapter's table of functions, behind a safe interface. It is used only inside a worker.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -19,6 +19,20 @@ struct RawDevice {
     free_bytes: usize,
     is_gpu: bool,
 }
+
+#[repr(C)]
+struct RawTensor {
+    name: *const c_char,
+    operation: *const c_char,
+    element_type: *const c_char,
+    buffer: *const c_char,
+    shape: [i64; 4],
+    strides: [usize; 4],
+    bytes: usize,
+    viewed: *const c_void,
+}
+
+type Observer = unsafe extern "C" fn(*mut c_void, *const c_void);
 
 /// Mirrors `FUNCTIONS` in adapter.c, in order.
 #[repr(C)]
@@ -48,6 +62,10 @@ struct Table {
     save_and_restore: unsafe extern "C" fn(i32, i32) -> bool,
     can_shift: unsafe extern "C" fn() -> bool,
     shift: unsafe extern "C" fn(i32, i32),
+    observe: unsafe extern "C" fn(Option<Observer>, *mut c_void),
+    describe_tensor: unsafe extern "C" fn(*const c_void, *mut RawTensor),
+    argument: unsafe extern "C" fn(*const c_void, usize) -> *const c_void,
+    read_tensor: unsafe extern "C" fn(*const c_void, *mut u8, usize, usize),
 }
 
 /// The process's one llama.cpp. The parent asks for a model before anything that needs one, and likewise a context;
@@ -201,11 +219,85 @@ impl Adapter {
         fill(32, |text, room| unsafe { (self.table.piece)(token as i32, text, room) })
     }
 
+    /// Decodes, and shows `observer` each node as soon as it is computed. The context needs the setting `trace`.
+    pub fn decode_observed(&mut self, entries: &[Entry], observer: &mut dyn FnMut(&TensorRef)) -> Result<(), String> {
+        type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef));
+        unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void) {
+            let (table, observer) = unsafe { &mut *state.cast::<State>() };
+            unsafe { TensorRef::at(table, tensor) }.inspect(|tensor| observer(tensor));
+        }
+        let mut state: State = (self.table, observer);
+        // SAFETY: llama.cpp calls back on this thread and only during the decode, which `state` outlives.
+        unsafe { (self.table.observe)(Some(relay), (&raw mut state).cast()) };
+        let result = self.decode(entries);
+        unsafe { (self.table.observe)(None, std::ptr::null_mut()) };
+        result
+    }
+
     fn timed<T>(&mut self, call: impl FnOnce(&Table) -> T) -> T {
         let start = Instant::now();
         let result = call(self.table);
         self.decode_time += start.elapsed();
         result
+    }
+}
+
+/// A tensor of the graph that is being computed. It can't outlive the callback that got it.
+pub struct TensorRef<'a> {
+    table: &'a Table,
+    pointer: *const c_void,
+    raw: RawTensor,
+    pub name: String,
+    pub operation: String,
+    pub element_type: String,
+    pub shape: [i64; 4],
+    /// In bytes.
+    pub strides: [usize; 4],
+}
+
+impl<'a> TensorRef<'a> {
+    /// # Safety
+    /// `pointer` is null, or a tensor that lives for `'a`.
+    unsafe fn at(table: &'a Table, pointer: *const c_void) -> Option<TensorRef<'a>> {
+        (!pointer.is_null()).then(|| unsafe {
+            let mut raw: RawTensor = std::mem::zeroed();
+            (table.describe_tensor)(pointer, &mut raw);
+            let [name, operation, element_type] =
+                [raw.name, raw.operation, raw.element_type].map(|text| owned(text).unwrap_or_default());
+            TensorRef { table, pointer, name, operation, element_type, shape: raw.shape, strides: raw.strides, raw }
+        })
+    }
+
+    pub fn address(&self) -> usize {
+        self.pointer.addr()
+    }
+
+    /// Whether no operation makes it: a weight, a cache, an input, or a copy from another backend.
+    pub fn is_leaf(&self) -> bool {
+        self.operation == "NONE"
+    }
+
+    pub fn arguments(&self) -> Vec<TensorRef<'a>> {
+        (0..).map_while(|at| unsafe { TensorRef::at(self.table, (self.table.argument)(self.pointer, at)) }).collect()
+    }
+
+    /// The tensor whose memory it shares.
+    pub fn viewed(&self) -> Option<TensorRef<'a>> {
+        unsafe { TensorRef::at(self.table, self.raw.viewed) }
+    }
+
+    /// By its buffer. A device's pinned host buffer is where the CPU computes.
+    pub fn backend(&self) -> String {
+        unsafe { owned(self.raw.buffer) }.filter(|name| !name.ends_with("_Host")).unwrap_or("CPU".into())
+    }
+
+    /// Replaces `bytes` with up to `most` of the tensor's, from wherever it lies.
+    pub fn read(&self, offset: usize, most: usize, bytes: &mut Vec<u8>) {
+        bytes.resize(most.min(self.raw.bytes.saturating_sub(offset)), 0);
+        if !bytes.is_empty() {
+            // SAFETY: the range lies within both the tensor and `bytes`.
+            unsafe { (self.table.read_tensor)(self.pointer, bytes.as_mut_ptr(), offset, bytes.len()) }
+        }
     }
 }
 

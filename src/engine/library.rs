@@ -16,7 +16,7 @@ use super::locate::{Parts, Stamp};
 use super::protocol::{self, Description, LibraryPaths, Request, Response, Settings};
 use super::rows::{Keep, RowFiles};
 use super::worker::WORKER_ARGUMENT;
-use super::{Engine, RunOptions, Vocabulary};
+use super::{Engine, Graph, RunOptions, Vocabulary};
 use crate::case::{Kind, Knob, Model, Run, Scope, Text, cost};
 use crate::error::{IoContext, Result, bad_input};
 use crate::perplexity::{Scores, Tokens};
@@ -28,6 +28,18 @@ const MAX_WORKERS: usize = 3;
 const SMALL_MODEL_BYTES: u64 = 64 << 20;
 /// Backends keep caches that only grow, so a worker is retired after this many contexts.
 const MAX_CONTEXTS: u32 = 5000;
+/// Tracing waits for each operation, and reads all that it wrote.
+const TRACING_SLOWDOWN: f64 = 10.0;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Tracing {
+    Off,
+    /// The context has the callback, so that a traced run can go on in it.
+    Ready,
+    On,
+}
+
+type Outcome = (Scores, Option<Graph>);
 
 #[derive(Clone)]
 pub enum WorkerSource {
@@ -250,30 +262,47 @@ impl LibraryEngine {
         Ok(())
     }
 
-    fn run_one(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
+    fn run_in_order(&mut self, run: &Run, options: &RunOptions, tracing: Tracing) -> Result<Outcome, Stop> {
+        self.workers.retain(|worker| worker.contexts < MAX_CONTEXTS);
+        let mut options = options.clone();
+        for earlier in &run.prelude {
+            self.run_one(earlier, &RunOptions { keep: Keep::Nothing, ..options }, tracing.min(Tracing::Ready))?;
+            options.fresh_context = false;
+        }
+        self.run_one(run, &options, tracing)
+    }
+
+    fn run_one(&mut self, run: &Run, options: &RunOptions, tracing: Tracing) -> Result<Outcome, Stop> {
         let tokens = self.tokenize(run)?;
         let batching = run.batching();
         let chunks = batching.chunks_in(tokens.len());
         if chunks == 0 {
-            return Ok(Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), exact: true, printed: None });
+            return Ok((
+                Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), exact: true, printed: None },
+                None,
+            ));
         }
         let usual = cost::seconds(run, &self.build.setup().models.facts(&run.model)?, chunks);
-        let settings = context_settings(run);
+        let traced = tracing == Tracing::On;
+        let usual = if traced { usual * TRACING_SLOWDOWN } else { usual };
+        let mut settings = context_settings(run);
+        settings.extend((tracing != Tracing::Off).then(|| ("trace".into(), "on".into())));
         if options.fresh_context || self.workers[0].context.as_ref() != Some(&settings) {
             self.ask(&Request::Open { settings: settings.clone() }, Stage::Context, usual)?;
             self.workers[0].context = Some(settings);
             self.workers[0].contexts += 1;
         }
         let descriptor = self.files.file(options.slot).as_raw_fd();
-        let request = Request::Evaluate { batching, route: run.route.clone(), descriptor, keep: options.keep.clone() };
+        let request =
+            Request::Evaluate { batching, route: run.route.clone(), descriptor, keep: options.keep.clone(), traced };
         let start = Instant::now();
         match self.ask(&request, Stage::Decode, usual)? {
-            Response::Scored { rows, vocabulary, decode_nanos }
+            Response::Scored { rows, vocabulary, decode_nanos, graph }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {
                 self.slowness = (self.slowness * 0.99).max(start.elapsed().as_secs_f64() / usual.max(0.02));
                 self.decode_time += Duration::from_nanos(decode_nanos);
-                Ok(Scores { tokens, batching, vocabulary, rows, exact: true, printed: None })
+                Ok((Scores { tokens, batching, vocabulary, rows, exact: true, printed: None }, graph))
             }
             Response::WriteFailed(code) => {
                 Ok(Err(io::Error::from_raw_os_error(code)).cannot("write logits to", self.files.folder())?)
@@ -308,13 +337,12 @@ impl Engine for LibraryEngine {
     }
 
     fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
-        self.workers.retain(|worker| worker.contexts < MAX_CONTEXTS);
-        let mut options = options.clone();
-        for earlier in &run.prelude {
-            self.run_one(earlier, &RunOptions { keep: Keep::Nothing, ..options })?;
-            options.fresh_context = false;
-        }
-        self.run_one(run, &options)
+        Ok(self.run_in_order(run, options, Tracing::Off)?.0)
+    }
+
+    fn trace(&mut self, run: &Run, options: &RunOptions) -> Result<Option<(Scores, Graph)>, Stop> {
+        let (scores, graph) = self.run_in_order(run, options, Tracing::On)?;
+        Ok(graph.map(|graph| (scores, graph)))
     }
 
     fn restart(&mut self) {

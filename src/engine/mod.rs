@@ -12,7 +12,9 @@ mod models;
 mod probes;
 pub mod protocol;
 mod rows;
+mod sketch;
 pub mod tool;
+mod trace;
 mod worker;
 
 use std::sync::Arc;
@@ -22,6 +24,8 @@ pub use build::{Build, BuildInfo, Device, EngineChoice, Setup};
 pub use failure::{Failure, FailureKind, Stage, Stop};
 pub use models::Models;
 pub use rows::{Keep, RowFiles, Slot, rows_that_fit};
+pub use sketch::Sketch;
+pub use trace::{Graph, Node, NodeId};
 pub use worker::serve_if_worker;
 
 use crate::case::Run;
@@ -47,6 +51,11 @@ pub trait Engine {
 
     /// Runs the prelude and then the run. A text without a whole chunk gives no rows.
     fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop>;
+
+    /// Like `run`, and records every tensor of the run itself. `None` where the engine can't see them.
+    fn trace(&mut self, _run: &Run, _options: &RunOptions) -> Result<Option<(Scores, Graph)>, Stop> {
+        Ok(None)
+    }
 
     /// Ends every process, so that the next run is in a fresh one.
     fn restart(&mut self);

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::build::Device;
 use super::rows::Keep;
+use super::trace::Graph;
 use crate::case::{Batching, Route};
 use crate::perplexity::RowScore;
 
@@ -42,6 +43,8 @@ pub enum Request {
         route: Route,
         descriptor: i32,
         keep: Keep,
+        /// Needs a context that was opened with the setting `trace`.
+        traced: bool,
     },
 }
 
@@ -66,6 +69,7 @@ pub enum Response {
         rows: Vec<RowScore>,
         vocabulary: usize,
         decode_nanos: u64,
+        graph: Option<Graph>,
     },
     Refused(String),
     Unsupported(String),

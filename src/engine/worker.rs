@@ -11,8 +11,9 @@ use std::path::PathBuf;
 use super::ffi::Adapter;
 use super::protocol::{self, Description, Request, Response};
 use super::rows::{Keep, RowWriter, as_bytes};
+use super::trace::Traced;
 use crate::case::{Batching, Knob, Route};
-use crate::perplexity::{self, RowScore};
+use crate::perplexity::{self, Llama, RowScore};
 
 pub(super) const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
 
@@ -104,33 +105,40 @@ impl Worker {
                 Ok(()) if adapter.open_context() => Response::Done,
                 Ok(()) => Response::Refused("llama.cpp gave up".into()),
             },
-            Request::Evaluate { batching, route, descriptor, keep } => {
+            Request::Evaluate { batching, route, descriptor, keep, traced } => {
                 // SAFETY: the descriptor was inherited, and stays open for the next request.
                 let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
-                self.evaluate(batching, &route, &file, &keep)
+                self.evaluate(batching, &route, &file, &keep, traced)
             }
         }
     }
 
-    fn evaluate(&mut self, batching: Batching, route: &Route, file: &File, keep: &Keep) -> Response {
+    fn evaluate(&mut self, batching: Batching, route: &Route, file: &File, keep: &Keep, traced: bool) -> Response {
         let (vocabulary, bos) = (self.adapter.vocabulary_size(), self.adapter.added_bos());
         let count = batching.chunks_in(self.tokens.len()) * batching.scored_per_chunk() as usize;
         let mut rows = vec![RowScore::default(); count];
         let mut writer = RowWriter::new(file);
         let mut written = Ok(());
-        let fed =
-            perplexity::evaluate(&mut self.adapter, &self.tokens, bos, batching, route, &mut |row, logits, next| {
+        let mut feed = |llama: &mut dyn Llama| {
+            perplexity::evaluate(llama, &self.tokens, bos, batching, route, &mut |row, logits, next| {
                 rows[row] = RowScore::of(logits, as_bytes(logits), next);
                 if let Some(place) = keep.place(row, count, vocabulary) {
                     written = writer.write(place, logits);
                 }
                 written.as_ref().copied().map_err(ToString::to_string)
-            });
+            })
+        };
+        let (fed, graph) = if traced {
+            let mut llama = Traced::new(&mut self.adapter, route);
+            (feed(&mut llama), Some(llama.finish()))
+        } else {
+            (feed(&mut self.adapter), None)
+        };
         let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
         match (written.and_then(|()| writer.flush()), fed) {
             (Err(error), _) => Response::WriteFailed(error.raw_os_error().unwrap_or(libc::EIO)),
             (_, Err(cause)) => Response::Refused(cause),
-            _ => Response::Scored { rows, vocabulary, decode_nanos },
+            _ => Response::Scored { rows, vocabulary, decode_nanos, graph },
         }
     }
 }

@@ -2,12 +2,14 @@
 
 mod confirm;
 mod judge;
+mod traced;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use confirm::{Confirmation, Rate};
+pub use traced::TracedRuns;
 
 use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
 use crate::engine::{Build, Engine, Failure, Keep, RowFiles, RunOptions, Setup, Slot, Stage, Stop, Vocabulary};

@@ -1,0 +1,159 @@
+//! From two traced graphs to the tensor at which their difference starts.
+
+use std::collections::BTreeSet;
+
+use super::pairing::Pairing;
+use crate::engine::{Graph, Node, NodeId};
+use crate::finding::{Tensor, Trace};
+use crate::verdict::Precision;
+
+/// A culprit differs at least this many times as much as its inputs and the noise together.
+const MIN_GAIN: f64 = 1.5;
+/// Of the tensors whose gain is within this factor of the best, the earliest is named.
+const NEAR_BEST: f64 = 2.0;
+
+#[derive(Clone, Copy)]
+pub enum Measure {
+    /// Any bit counts.
+    Bits,
+    /// Relative differences count, where they stand above this one.
+    Size { noise: f64 },
+}
+
+impl Measure {
+    /// Logits with a deviation of 2 and a relative error of e have a KL near 2e².
+    pub fn beyond(precision: Precision) -> Measure {
+        Measure::Size { noise: (precision.floor() / 2.0).sqrt() }
+    }
+
+    fn size(self, distance: f64) -> f64 {
+        match self {
+            Measure::Bits => f64::from(u8::from(distance > 0.0)),
+            Measure::Size { .. } => distance,
+        }
+    }
+
+    fn noise(self) -> f64 {
+        match self {
+            Measure::Bits => 0.1,
+            Measure::Size { noise } => noise,
+        }
+    }
+}
+
+pub fn find(graphs: &[Graph; 2], measure: Measure) -> Trace {
+    let pairing = Pairing::new(graphs);
+    let mut trace = Trace { vanished: false, culprit: None, by_layer: Vec::new(), remark: None };
+    if let Some((tensor, remark)) = origin(&pairing, measure).and_then(|place| describe(&pairing, place)) {
+        (trace.culprit, trace.remark) = (Some(tensor), remark);
+    } else {
+        trace.remark = Some(match pairing.pairs[0].distance {
+            Some(0.0) => "The graphs give the same logits, so the difference arises after them.".into(),
+            Some(_) => "No tensor differs much more than its inputs.".into(),
+            None => "The two sides' tensors can't be paired.".into(),
+        });
+    }
+    let landmarks = pairing.pairs.iter().filter_map(|pair| {
+        let node = pairing.nodes(&pair.members, 0).find(|node| node.is_landmark)?;
+        Some((node.layer?, pair.distance?))
+    });
+    let named = trace.culprit.iter().filter_map(|culprit| Some((culprit.layer?, culprit.relative_difference)));
+    for (layer, distance) in landmarks.chain(named) {
+        let layer = layer as usize;
+        trace.by_layer.resize(trace.by_layer.len().max(layer + 1), 0.0);
+        trace.by_layer[layer] = trace.by_layer[layer].max(distance);
+    }
+    trace
+}
+
+/// How much of each pair's difference can have reached the logits: the least difference on the road there, by the
+/// best road. A tensor that differs harmlessly, such as attention scores before their mask, carries next to nothing.
+fn carried(pairing: &Pairing, measure: Measure) -> Vec<f64> {
+    let own = |place: usize| pairing.pairs[place].distance.map_or(f64::INFINITY, |distance| measure.size(distance));
+    let mut carried = vec![0.0; pairing.pairs.len()];
+    let mut open = vec![0];
+    carried[0] = pairing.pairs[0].distance.map_or(0.0, |distance| measure.size(distance));
+    while let Some(widest) = (0..open.len()).max_by(|x, y| carried[open[*x]].total_cmp(&carried[open[*y]])) {
+        let place = open.swap_remove(widest);
+        for &input in &pairing.pairs[place].inputs {
+            let through = carried[place].min(own(input));
+            if through > carried[input] {
+                carried[input] = through;
+                open.push(input);
+            }
+        }
+    }
+    carried
+}
+
+fn origin(pairing: &Pairing, measure: Measure) -> Option<usize> {
+    let carried = carried(pairing, measure);
+    let gain = |place: usize| {
+        let inputs = pairing.ancestors(place).into_iter().map(|input| carried[input]).fold(0.0, f64::max);
+        (place, carried[place] / (inputs + measure.noise()))
+    };
+    let compared = (0..carried.len()).filter(|place| pairing.pairs[*place].distance.is_some());
+    let gains: Vec<(usize, f64)> = compared.map(gain).collect();
+    let best = gains.iter().map(|(_, gain)| *gain).fold(0.0, f64::max);
+    let near_best = gains.into_iter().filter(|(_, gain)| *gain >= MIN_GAIN.max(best / NEAR_BEST));
+    let earliness = |place: &usize| pairing.nodes(&pairing.pairs[*place].members, 0).map(|node| node.order).min();
+    near_best.map(|(place, _)| place).min_by_key(earliness)
+}
+
+fn only_moves_values(node: &Node) -> bool {
+    node.is_view() || matches!(node.operation.as_str(), "CONT" | "CPY" | "SET_ROWS")
+}
+
+/// The node that made this one's values. A copy made them itself where its input is known to be right.
+fn maker<'a>(pairing: &Pairing<'a>, side: usize, mut node: &'a Node) -> &'a Node {
+    while let Some((_, id)) = node.inputs.first()
+        && (node.is_view() || (only_moves_values(node) && !pairing.is_common(*id)))
+        && let Some(input) = pairing.node(side, *id).filter(|input| input.order < node.order)
+    {
+        node = input;
+    }
+    node
+}
+
+/// The tensor, and a remark where the fault may as well lie in operations before it.
+fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)> {
+    let pair = &pairing.pairs[place];
+    let compared = pairing.ancestors(place);
+    let candidates = [1, 0].into_iter().flat_map(|side| {
+        let agreed: BTreeSet<NodeId> =
+            compared.iter().flat_map(|input| &pairing.pairs[*input].members[side]).copied().collect();
+        let makers = pairing.nodes(&pair.members, side).map(move |node| maker(pairing, side, node));
+        makers.map(move |node| (node, unchecked_before(pairing, side, node, &agreed)))
+    });
+    // One fused operation says more than the last of the many that stand for it, and a device more than the CPU.
+    let (node, unchecked) = candidates.min_by_key(|(node, unchecked)| (*unchecked, node.backend == "CPU"))?;
+    let tensor = Tensor {
+        name: node.name.clone(),
+        layer: node.layer,
+        operation: node.operation.clone(),
+        element_type: node.element_type.clone(),
+        shape: node.shape,
+        backend: node.backend.clone(),
+        relative_difference: pair.distance?,
+    };
+    let remark = (unchecked > 0).then(|| {
+        format!(
+            "The sides compute its inputs in different ways, so the fault may lie up to {unchecked} operations earlier."
+        )
+    });
+    Some((tensor, remark))
+}
+
+/// Counts the operations between a node and the nearest tensors that were compared.
+fn unchecked_before(pairing: &Pairing, side: usize, node: &Node, agreed: &BTreeSet<NodeId>) -> usize {
+    let mut seen = BTreeSet::new();
+    let (mut stack, mut count) = (vec![node], 0);
+    while let Some(node) = stack.pop() {
+        let ids = node.inputs.iter().map(|(_, id)| *id);
+        for id in ids.filter(|id| !agreed.contains(id) && !pairing.is_common(*id) && seen.insert(*id)) {
+            count += pairing.node(side, id).iter().filter(|input| !only_moves_values(input)).count();
+            stack.extend(pairing.node(side, id));
+        }
+    }
+    count
+}

@@ -1,0 +1,65 @@
+//! What a fault needs, where it starts, and which side has it. docs/explaining.md describes each part.
+
+mod culprit;
+mod edges;
+mod flips;
+mod pairing;
+mod probe;
+mod reference;
+mod tracing;
+
+use std::time::{Duration, Instant};
+
+use crate::case::{Case, Knob};
+use crate::error::Result;
+use crate::finding::{Evidence, Explanation, Flip, Trace};
+use crate::lab::{Care, Lab, Rate};
+use probe::Probe;
+
+/// Runs in which a flaky fault may show itself, where nothing is known of its rate.
+const MAX_FIRST_RUNS: u32 = 8;
+const MAX_TRACE_TIME: Duration = Duration::from_secs(60);
+
+/// Starts nothing after the deadline, and returns what it has by then.
+pub fn explain(lab: &mut Lab, evidence: &Evidence, deadline: Instant) -> Result<Explanation> {
+    let mut explanation = Explanation::default();
+    let mut probe = Probe::new(lab, evidence, deadline);
+    if !probe.calibrate()? {
+        return Ok(explanation);
+    }
+    let [first, later] = flips::plan(&probe)?;
+    explanation.flips = flips::run(&mut probe, first)?;
+    explanation.trace = tracing::trace(&mut probe)?;
+    explanation.odd_one_out = reference::odd_one_out(&mut probe)?;
+    explanation.edges = edges::find(&mut probe)?;
+    explanation.flips.extend(flips::run(&mut probe, later)?);
+    Ok(explanation)
+}
+
+/// `None` where an engine can't trace, a side fails, or the case shows no fault even untraced.
+pub fn trace(lab: &mut Lab, case: &Case) -> Result<Option<Trace>> {
+    let deadline = Instant::now() + MAX_TRACE_TIME;
+    for runs in 1..=MAX_FIRST_RUNS {
+        if !lab.builds().iter().all(|build| build.is_exact()) || Instant::now() > deadline {
+            break;
+        }
+        let comparison = lab.compare(case, Care::Fresh)?;
+        if comparison.is_finding(case) {
+            let evidence = Evidence { case: case.clone(), comparison, rate: Rate { hits: 1, runs } };
+            return tracing::trace(&mut Probe::new(lab, &evidence, deadline));
+        }
+    }
+    Ok(None)
+}
+
+impl Explanation {
+    /// The flips of both sides under which the fault goes away, switches first.
+    pub fn cures(&self) -> Vec<&Flip> {
+        let is_switch =
+            |flip: &Flip| Knob::ALL.iter().any(|knob| knob.is_switch() && flip.change.contains(knob.spelling()));
+        let mut cures: Vec<&Flip> =
+            self.flips.iter().filter(|flip| flip.sides == flips::BOTH && flip.fault_stays == Some(false)).collect();
+        cures.sort_by_key(|flip| !is_switch(flip));
+        cures
+    }
+}

@@ -1,0 +1,175 @@
+//! Asks whether a fault is still there in a changed case, and knows when a clean result proves nothing.
+
+use std::time::{Duration, Instant};
+
+use crate::case::{Case, Run, rules};
+use crate::error::Result;
+use crate::finding::Evidence;
+use crate::lab::{Care, Lab};
+use crate::verdict::{Comparison, Verdict};
+
+/// The chance that a flaky fault hides in one probe. An explanation makes some fifty.
+const RISK: f64 = 0.002;
+/// A fault that has never missed may still be a race.
+const MIN_REPEATS: u32 = 2;
+/// A KL that falls by this factor has gone, whatever the noise limit is now.
+const CLEAR_DROP: f64 = 100.0;
+
+pub struct Answer {
+    pub verdict: Verdict,
+    /// `None` where the case can't tell, for the reason in `remark`.
+    pub fault_stays: Option<bool>,
+    pub remark: Option<String>,
+}
+
+impl Answer {
+    fn unknown(verdict: Verdict, remark: impl Into<String>) -> Answer {
+        Answer { verdict, fault_stays: None, remark: Some(remark.into()) }
+    }
+}
+
+pub struct Probe<'a> {
+    pub lab: &'a mut Lab,
+    pub evidence: &'a Evidence,
+    deadline: Instant,
+    /// How long the unchanged case takes.
+    pace: Duration,
+    needs_fresh_process: bool,
+}
+
+impl<'a> Probe<'a> {
+    pub fn new(lab: &'a mut Lab, evidence: &'a Evidence, deadline: Instant) -> Probe<'a> {
+        Probe { lab, evidence, deadline, pace: Duration::ZERO, needs_fresh_process: false }
+    }
+
+    /// Whether the unchanged case shows the fault. If it didn't, every change would look like a cure.
+    pub fn calibrate(&mut self) -> Result<bool> {
+        let case = &self.evidence.case;
+        // Twice, since a process's first run may be the only one with the fault. A failure ends its process anyway.
+        let rounds = if self.evidence.comparison.failure().is_some() { 1 } else { 2 };
+        for fresh in [false, true] {
+            self.needs_fresh_process = fresh;
+            let mut hits = 0;
+            while hits < rounds && self.repeat(case)?.is_some_and(|answer| answer.fault_stays == Some(true)) {
+                hits += 1;
+            }
+            if hits == rounds {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// Readies the lab for another run, unless there is no time for one.
+    pub fn prepare(&mut self) -> bool {
+        if self.needs_fresh_process {
+            self.lab.restart();
+        }
+        self.time_left() > self.pace
+    }
+
+    /// Clean runs after which the fault counts as gone.
+    pub fn repeats(&self) -> u32 {
+        self.evidence.rate.repeats(RISK).max(MIN_REPEATS)
+    }
+
+    pub fn one_build(&self) -> bool {
+        self.lab.builds()[0].is_same(&self.lab.builds()[1])
+    }
+
+    /// Whether llama.cpp does the same work for both runs.
+    pub fn same_work(&self, a: &Run, b: &Run) -> Result<bool> {
+        let facts = self.lab.facts(&a.model)?;
+        let rest = |run: &Run| {
+            let mut run = run.clone();
+            (run.side.knobs, run.side.build) = Default::default();
+            run
+        };
+        Ok(rest(a) == rest(b) && rules::effective(a, &facts).differences(&rules::effective(b, &facts)).is_empty())
+    }
+
+    /// The case as its relation demands it, unless it no longer is of that relation.
+    pub fn aligned(&self, mut case: Case) -> Result<Option<Case>> {
+        let fits = rules::align(&mut case);
+        case.expect = rules::expectation(&case, &self.lab.facts(&case.a.model)?);
+        Ok(fits.then_some(case))
+    }
+
+    /// Whether the change has taken away all that the sides differed in.
+    pub fn levels_sides(&self, changed: &Case) -> Result<bool> {
+        let case = &self.evidence.case;
+        // Sides that are alike can still fail alike.
+        Ok(self.one_build()
+            && !self.evidence.comparison.shared
+            && self.same_work(&changed.a, &changed.b)?
+            && !self.same_work(&case.a, &case.b)?)
+    }
+
+    /// `None` when time is up.
+    pub fn ask(&mut self, changed: Case) -> Result<Option<Answer>> {
+        match self.aligned(changed)? {
+            None => Ok(Some(Answer::unknown(Verdict::Skipped, "the relation doesn't allow it"))),
+            Some(case) if self.levels_sides(&case)? => {
+                Ok(Some(Answer::unknown(Verdict::Skipped, "it makes both sides the same")))
+            }
+            Some(case) => self.repeat(&case),
+        }
+    }
+
+    fn repeat(&mut self, case: &Case) -> Result<Option<Answer>> {
+        let mut last = None;
+        for _ in 0..self.repeats() {
+            if !self.prepare() {
+                return Ok(None);
+            }
+            let start = Instant::now();
+            let comparison = self.lab.compare(case, Care::Fresh)?;
+            if *case == self.evidence.case {
+                self.pace = start.elapsed();
+            }
+            let answer = read(&self.evidence.comparison, case, &comparison);
+            if answer.fault_stays != Some(false) {
+                return Ok(Some(answer));
+            }
+            last = Some(answer);
+        }
+        Ok(last)
+    }
+}
+
+/// What one comparison of a changed case says about the fault that `fault` showed.
+fn read(fault: &Comparison, case: &Case, now: &Comparison) -> Answer {
+    let verdict = now.verdict;
+    let known = |stays| Answer { verdict, fault_stays: Some(stays), remark: None };
+    let is_gross = |verdict| matches!(verdict, Verdict::Wrong | Verdict::NonFinite);
+    let is_alike =
+        now.matches(fault) || (is_gross(verdict) && (is_gross(fault.verdict) || fault.verdict == Verdict::Rounding));
+    match verdict {
+        Verdict::Skipped => Answer::unknown(verdict, now.remark.as_deref().unwrap_or("it can't be run")),
+        _ if is_alike && now.is_finding(case) => known(true),
+        _ if now.shared => Answer::unknown(verdict, "both sides fail alike"),
+        _ if verdict > Verdict::Rounding => Answer::unknown(verdict, "it fails in another way"),
+        Verdict::Rounding if fault.verdict == Verdict::Rounding => {
+            Answer::unknown(verdict, "rounding is allowed there")
+        }
+        Verdict::Rounding if is_drowned(fault, now) => Answer::unknown(verdict, "the noise there would hide the fault"),
+        Verdict::Indistinguishable if fault.verdict == Verdict::Rounding => {
+            Answer::unknown(verdict, "the tool engine doesn't see every bit")
+        }
+        _ => known(false),
+    }
+}
+
+/// Whether the difference may be as large as before, and only the limit has risen above it.
+fn is_drowned(fault: &Comparison, now: &Comparison) -> bool {
+    let (Some(before), Some(after), Some(noise)) = (&fault.difference, &now.difference, &now.noise) else {
+        return false;
+    };
+    fault.verdict == Verdict::Wrong
+        && noise.excess(before.level()) <= 1.0
+        && after.worst_kl * CLEAR_DROP > before.worst_kl
+}
