@@ -4,7 +4,9 @@ mod compare;
 mod model;
 mod perplexity;
 pub mod print;
+mod replay;
 pub mod sides;
+pub mod stored;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -37,6 +39,8 @@ enum Command {
     Compare(compare::Arguments),
     /// List or generate small models, or make a twin of one
     Model(model::Arguments),
+    /// Run saved findings and corpora again, on any build
+    Replay(replay::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),
 }
@@ -68,6 +72,7 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         Command::Compare(arguments) => compare::run(arguments),
         Command::Model(arguments) => model::run(arguments),
+        Command::Replay(arguments) => replay::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
     };
     let exit: Exit = result.unwrap_or_else(|error| {

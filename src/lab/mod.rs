@@ -2,6 +2,7 @@
 
 mod confirm;
 mod judge;
+mod replay;
 mod traced;
 
 use std::collections::{HashMap, VecDeque};
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use confirm::{Confirmation, Rate};
+pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
 use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};

@@ -58,6 +58,15 @@ pub fn prepare(folder: &Path) -> Result<()> {
     Scratch::new(folder).map(drop).cannot("write to", folder)
 }
 
+/// Proves, before any long work, that `write_named` can write there.
+pub fn prepare_for(file: &Path) -> Result<()> {
+    match file.symlink_metadata() {
+        _ if file.is_dir() => Err(ErrorKind::IsADirectory.into()).cannot("write", file),
+        Ok(status) if !status.is_file() => Ok(()),
+        _ => prepare(parent_of(file)),
+    }
+}
+
 fn make_folder(folder: &Path) -> io::Result<()> {
     let missing = folder.ancestors().take_while(|each| !each.as_os_str().is_empty() && !each.exists()).count();
     fs::create_dir_all(folder)?;
@@ -101,6 +110,14 @@ fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
     io::copy(&mut content, &mut file)?;
     file.sync_all()
+}
+
+/// For a path that the user named. A link, pipe or device such as /dev/stdout is written through, and not replaced.
+pub fn write_named(path: &Path, content: &[u8]) -> Result<()> {
+    match path.symlink_metadata() {
+        Ok(status) if !status.is_file() => fs::write(path, content).cannot("write", path),
+        _ => write_file(path, content),
+    }
 }
 
 pub fn write_file(path: &Path, content: &[u8]) -> Result<()> {

@@ -6,7 +6,7 @@ use walkdir::WalkDir;
 
 use super::note_once;
 use super::record::{CASE_FILE, FINDING_FILE, NAME_DIGITS};
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, IoContext, Result, bad_input};
 
 pub const UNCONFIRMED: &str = "unconfirmed";
 
@@ -74,6 +74,21 @@ pub fn discover(root: &Path) -> Result<Vec<Entry>> {
         }
     }
     Ok(entries)
+}
+
+/// The findings and pool cases under `root`.
+pub fn stored_under(root: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in discover(root)? {
+        match entry {
+            Entry::Stored(path) => paths.push(path),
+            Entry::Text(path) if path == root => {
+                bad_input!("{} is a text; name a finding's folder, its {FINDING_FILE} or its zip", root.display())
+            }
+            Entry::Text(_) => {}
+        }
+    }
+    Ok(paths)
 }
 
 fn has_extension(path: &Path, wanted: &str) -> bool {

@@ -95,6 +95,19 @@ impl Stored {
         }
     }
 
+    /// The variables and flags of the record that `case`, which was loaded from it, goes without.
+    pub fn withheld(&self, case: &Case) -> Vec<String> {
+        let mut words = Vec::new();
+        for (then, now) in self.record.case().runs().zip(case.runs()) {
+            let unset = then.side.variables.keys().filter(|name| !now.side.variables.contains_key(*name));
+            let unpassed = then.side.unknown_flags.iter().filter(|word| word.starts_with('-'));
+            words.extend(unset.chain(unpassed.filter(|flag| !now.side.unknown.contains(flag))).cloned());
+        }
+        words.sort();
+        words.dedup();
+        words
+    }
+
     /// Copies the record, texts and twins into a new folder under `parent`. It needs no model of the user's.
     pub(super) fn stage_copy(&mut self, parent: &Path) -> Result<NewFolder> {
         let folder = NewFolder::new(parent.join(self.record.folder_name()))?;
@@ -242,7 +255,10 @@ fn side(record: &SideRecord, options: &LoadOptions) -> Side {
     }
     if !record.unknown_flags.is_empty() {
         let flags: Vec<_> = record.unknown_flags.iter().map(|word| quote(word)).collect();
-        note_once(format!("flags outside the knob table are never taken from a file: {}", flags.join(" ")));
+        note_once(format!(
+            "flags outside the knob table are never taken from a file: {}; --flags-a and --flags-b pass them on",
+            flags.join(" ")
+        ));
     }
     Side { variables, build: record.build.clone(), model: None, knobs: record.knobs.clone(), unknown: Vec::new() }
 }

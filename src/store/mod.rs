@@ -18,8 +18,9 @@ mod zipped;
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
+pub use atomic::{prepare_for, write_named};
 pub use corpus::Corpus;
-pub use discover::{Entry, discover};
+pub use discover::{Entry, discover, stored_under};
 pub use findings::{Findings, Known};
 pub use home::without_home;
 pub use load::{LoadOptions, Stored, load};
