@@ -11,6 +11,8 @@ fn main() {
         let root = std::env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 says where it installed llama.cpp");
         let include = std::path::Path::new(&root).join("include");
         let header = std::fs::read_to_string(include.join("llama.h")).expect("llama-cpp-sys-2 installs llama.h");
+        // The tests compile each kind of repro.c against these.
+        println!("cargo::rustc-env=PPLFUZZ_BUILTIN_HEADERS={}", include.display());
         let mut compiler = cc::Build::new();
         for name in probes::supported_macros(include_str!("src/engine/adapter.c"), &header) {
             compiler.define(name, None);

@@ -10,6 +10,7 @@ mod interrupt;
 mod lab;
 mod model;
 mod perplexity;
+mod report;
 mod store;
 mod terminal;
 mod verdict;

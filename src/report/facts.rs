@@ -1,0 +1,340 @@
+//! A finding in words and figures, for issue.md and report.html alike.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::escape::{grouped, shell};
+use super::script::Stock;
+use crate::case::{Case, Expect, Model, Relation, Route, Run, Side};
+use crate::engine::BuildInfo;
+use crate::finding::{Evidence, Finding, Flip, Trace};
+use crate::store::{FileNames, Variant, file_names};
+use crate::verdict::{Comparison, SideResult, Verdict};
+
+const MAX_CHUNKS: usize = 16;
+
+#[derive(Serialize)]
+pub struct Facts<'a> {
+    verdict: Verdict,
+    headline: &'static str,
+    /// What the sides differ in, for a title.
+    contrast: String,
+    relation: String,
+    fully_shrunk: bool,
+    cases: Vec<CaseFacts>,
+    builds: Vec<&'a BuildInfo>,
+    system: &'a str,
+    backends: BTreeSet<&'a str>,
+    hardware: Vec<String>,
+    flips: Vec<FlipFacts<'a>>,
+    edges: &'a [String],
+    odd_one_out: &'a Option<String>,
+    trace: Option<String>,
+    stock: StockFacts<'a>,
+    program_commands: Vec<String>,
+    replay_command: String,
+    origin: String,
+}
+
+#[derive(Serialize)]
+struct CaseFacts {
+    title: &'static str,
+    verdict: Verdict,
+    sides: Vec<SideFacts>,
+    figures: Vec<(&'static str, String)>,
+    chunks: Vec<ChunkFacts>,
+    more_chunks: usize,
+}
+
+#[derive(Serialize)]
+struct SideFacts {
+    name: &'static str,
+    build: Option<String>,
+    /// Each knob or variable as typed, and whether the other side lacks it.
+    settings: Vec<(String, bool)>,
+    model: String,
+    text: String,
+    remarks: Vec<String>,
+    trouble: Option<String>,
+    log: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct ChunkFacts {
+    number: usize,
+    /// Each side's perplexity: the digits that both share, then the rest.
+    values: [(String, String); 2],
+    change: String,
+}
+
+#[derive(Serialize)]
+struct FlipFacts<'a> {
+    change: &'a str,
+    sides: String,
+    verdict: Verdict,
+    outcome: &'static str,
+    remark: &'a Option<String>,
+}
+
+#[derive(Serialize)]
+struct StockFacts<'a> {
+    summary: String,
+    script: &'static str,
+    commands: Option<[String; 2]>,
+    output: Option<&'a str>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn new(finding: &'a Finding, stock: &Stock<'a>) -> Facts<'a> {
+        let Evidence { case, comparison, .. } = &finding.minimal;
+        let builds: Vec<&BuildInfo> = finding.builds.iter().take(1 + usize::from(finding.two_builds)).collect();
+        let devices = || builds.iter().flat_map(|build| &build.devices);
+        let machine = &finding.hardware;
+        let mut hardware =
+            vec![format!("{} ({}, {} hardware threads)", machine.cpu, machine.architecture, machine.cores)];
+        let gpus = devices().filter(|device| device.is_gpu).map(|gpu| format!("{}: {}", gpu.name, gpu.description));
+        hardware.extend(gpus.collect::<BTreeSet<_>>());
+        let variants = [
+            (Variant::Minimal, "Smallest case", Some(&finding.minimal)),
+            (Variant::Loud, "Loud case", finding.loud.as_ref()),
+            (Variant::Original, "On the original model", finding.original.as_ref()),
+        ];
+        let case_facts = |(variant, title, evidence): (Variant, _, Option<&Evidence>)| {
+            Some(CaseFacts::new(finding, title, evidence?, &file_names(finding, variant)))
+        };
+        let (origin, explanation) = (&finding.origin, &finding.explanation);
+        let replay = super::replay_words(finding, "finding.zip");
+        Facts {
+            verdict: comparison.verdict,
+            headline: headline(comparison),
+            contrast: contrast(finding),
+            relation: relation(case),
+            fully_shrunk: finding.fully_shrunk,
+            cases: variants.into_iter().filter_map(case_facts).collect(),
+            system: match machine.system.as_str() {
+                "linux" => "Linux",
+                "macos" => "Mac",
+                other => other,
+            },
+            backends: devices().map(|device| device.backend.as_str()).collect(),
+            hardware,
+            builds,
+            flips: explanation.flips.iter().map(FlipFacts::new).collect(),
+            edges: &explanation.edges,
+            odd_one_out: &explanation.odd_one_out,
+            trace: explanation.trace.as_ref().map(trace),
+            stock: StockFacts {
+                summary: stock_summary(stock),
+                script: if finding.two_builds { "bash repro.sh BUILD_A BUILD_B" } else { "bash repro.sh BUILD" },
+                commands: stock.obstacle.is_none().then(|| stock.commands()),
+                output: stock.output.filter(|_| stock.obstacle.is_none()),
+            },
+            program_commands: super::program::commands(finding),
+            replay_command: replay.iter().map(|word| shell(word)).collect::<Vec<_>>().join(" "),
+            origin: format!(
+                "pplfuzz {}, seed {}, comparison {}",
+                origin.pplfuzz,
+                origin.seed,
+                grouped(origin.comparisons)
+            ),
+        }
+    }
+}
+
+fn headline(comparison: &Comparison) -> &'static str {
+    match comparison.verdict {
+        Verdict::Rounding => "Logits that should be identical differ",
+        Verdict::Wrong => "Logits differ by more than rounding explains",
+        Verdict::NonFinite => "Logits hold NaN or infinity",
+        Verdict::Tokens => "One text is tokenized in two ways",
+        Verdict::Refused => "A valid run is refused",
+        Verdict::Crash => "A valid run crashes",
+        Verdict::Hang => "A valid run hangs",
+        _ => "No difference was seen",
+    }
+}
+
+fn relation(case: &Case) -> String {
+    let expected = if case.expect == Expect::Identical { "identical logits" } else { "logits equal but for rounding" };
+    match case.relation {
+        Relation::Given => format!("Two given sides. Expected: {expected}."),
+        relation => format!("Relation {relation}: {}. Expected: {expected}.", relation.help()),
+    }
+}
+
+/// Each variable, knob and unknown flag of a side, as typed.
+fn settings(side: &Side) -> Vec<String> {
+    let variables = side.variables.iter().map(|(name, value)| format!("{name}={}", shell(value)));
+    let line = |words: &[String]| words.iter().map(|word| shell(word)).collect::<Vec<_>>().join(" ");
+    let knobs = side.knobs.iter().map(|(knob, value)| line(&crate::case::Knobs::words(knob, value)));
+    variables.chain(knobs).chain([line(&side.unknown)]).filter(|setting| !setting.is_empty()).collect()
+}
+
+fn contrast(finding: &Finding) -> String {
+    let case = &finding.minimal.case;
+    let own = |run: &Run, other: &Run| {
+        let knobs = run.side.knobs.differences(&other.side.knobs).into_iter().map(|knob| {
+            let unset = if knob.is_switch() { "unset" } else { "default" };
+            format!("{} {}", knob.spelling(), run.side.knobs.get(knob).unwrap_or(unset))
+        });
+        knobs.collect::<Vec<_>>().join(" ")
+    };
+    let subject = case.recipe().map_or(String::new(), |recipe| format!("{}, ", recipe.family));
+    match (own(&case.a, &case.b), own(&case.b, &case.a)) {
+        (a, b) if !a.is_empty() => format!("{subject}{a} against {b}"),
+        _ if finding.two_builds => format!("{subject}one build against another"),
+        _ if case.relation == Relation::Given => format!("{subject}equal knobs"),
+        _ => format!("{subject}{}", case.relation.help()),
+    }
+}
+
+impl CaseFacts {
+    fn new(finding: &Finding, title: &'static str, evidence: &Evidence, names: &FileNames) -> CaseFacts {
+        let Evidence { case, comparison, .. } = evidence;
+        let sides =
+            [("A", &case.a, &case.b, &comparison.a, &names.a), ("B", &case.b, &case.a, &comparison.b, &names.b)];
+        let sides = sides.into_iter().zip(&finding.builds).map(|((name, run, other, result, files), build)| {
+            let others = settings(&other.side);
+            let mut remarks = Vec::from_iter((run.route != Route::Plain).then(|| format!("Fed: {}.", run.route)));
+            remarks.extend(run.prelude.iter().zip(&files.prelude).map(|(earlier, files)| {
+                format!("Earlier in the same process: {} with {}.", files.text, settings(&earlier.side).join(" "))
+            }));
+            SideFacts {
+                name,
+                build: finding.two_builds.then(|| build.name.clone()),
+                settings: settings(&run.side).into_iter().map(|each| (each.clone(), !others.contains(&each))).collect(),
+                model: match &run.model {
+                    Model::File(_) => super::model_name(&run.model, files),
+                    Model::Twin(_) => format!("{}: {}", super::model_name(&run.model, files), run.model),
+                    Model::Generated(recipe) => {
+                        format!("{}, random weights: {recipe}", super::model_name(&run.model, files))
+                    }
+                },
+                text: files.text.clone(),
+                remarks,
+                trouble: trouble(result),
+                log: result.failure.iter().flat_map(|failure| failure.log.clone()).collect(),
+            }
+        });
+        let total = comparison.a.summary.chunks.len().max(comparison.b.summary.chunks.len());
+        // Chunks before the first difference say nothing.
+        let first = comparison.difference.as_ref().and_then(|difference| difference.first);
+        let start = first.map_or(0, |first| first.chunk as usize - 1).min(total.saturating_sub(MAX_CHUNKS));
+        let chunks: Vec<_> = (start..total).take(MAX_CHUNKS).map(|index| ChunkFacts::new(comparison, index)).collect();
+        CaseFacts {
+            title,
+            verdict: comparison.verdict,
+            sides: sides.collect(),
+            figures: figures(evidence),
+            more_chunks: total - chunks.len(),
+            chunks,
+        }
+    }
+}
+
+fn trouble(result: &SideResult) -> Option<String> {
+    let non_finite = result.non_finite.map(|position| format!("NaN or infinity from {position}"));
+    result.failure.as_ref().map(ToString::to_string).or(non_finite)
+}
+
+fn figures(Evidence { case, comparison, rate }: &Evidence) -> Vec<(&'static str, String)> {
+    let batching = case.a.batching();
+    let count = |number: usize| grouped(number as u64);
+    let chunks = batching.chunks.filter(|chunks| *chunks > 1).map_or(String::new(), |chunks| format!("{chunks} × "));
+    let mut figures = vec![
+        ("Tokens", format!("{chunks}{}", grouped(batching.chunk.into()))),
+        ("Shows in", format!("{} of {} fresh runs", rate.hits, rate.runs)),
+    ];
+    if comparison.verdict == Verdict::Tokens {
+        let [a, b] = [&comparison.a, &comparison.b].map(|side| count(side.summary.tokens));
+        figures.push(("Tokens in the text", format!("{a} against {b}")));
+    }
+    if let Some(difference) = &comparison.difference {
+        figures.push((
+            "Positions that differ",
+            format!("{} of {}", count(difference.differing), count(difference.compared)),
+        ));
+        figures.extend(difference.first.map(|first| ("First difference", first.to_string())));
+        figures.push(("Top-1 flips", count(difference.top1_flips)));
+        if difference.worst.is_some() {
+            figures.push(("Mean KL", format!("{:.1e}", difference.mean_kl)));
+            figures.push(("KL: median, worst", format!("{:.1e}, {:.1e}", difference.median_kl, difference.worst_kl)));
+            figures.push(("Largest logit difference", format!("{:.2e}", difference.max_logit_difference)));
+        }
+    }
+    if let Some(noise) = &comparison.noise {
+        figures.push(("Rounding explains up to", format!("{:.1e}, {:.1e}", noise.limit.median, noise.limit.worst)));
+    }
+    figures.extend(comparison.remark.clone().map(|remark| ("Remark", remark)));
+    figures
+}
+
+impl ChunkFacts {
+    fn new(comparison: &Comparison, index: usize) -> ChunkFacts {
+        let values =
+            [&comparison.a, &comparison.b].map(|side| side.summary.chunks.get(index).map(|chunk| chunk.perplexity));
+        let [a, b] = values.map(|value| match value {
+            None => "none".into(),
+            Some(None) => "not finite".into(),
+            Some(Some(value)) if value < 1e12 => value.to_string(),
+            Some(Some(value)) => format!("{value:e}"),
+        });
+        let shared = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+        let change = match values.map(Option::flatten) {
+            [Some(a), Some(b)] if a == b => "same bits".into(),
+            [Some(a), Some(b)] if (1e-4..10.0).contains(&(b / a - 1.0).abs()) => {
+                format!("{:+.2}%", (b / a - 1.0) * 100.0)
+            }
+            [Some(a), Some(b)] => format!("{:+.1e}%", (b / a - 1.0) * 100.0),
+            _ => String::new(),
+        };
+        let split = |text: String| (text[..shared].to_owned(), text[shared..].to_owned());
+        ChunkFacts { number: index + 1, values: [split(a), split(b)], change }
+    }
+}
+
+impl FlipFacts<'_> {
+    fn new(flip: &Flip) -> FlipFacts<'_> {
+        FlipFacts {
+            change: &flip.change,
+            sides: if flip.sides.len() == 1 { flip.sides.to_uppercase() } else { flip.sides.clone() },
+            verdict: flip.verdict,
+            remark: &flip.remark,
+            outcome: flip.fault_stays.map_or("unknown", |stays| if stays { "stays" } else { "goes away" }),
+        }
+    }
+}
+
+fn trace(trace: &Trace) -> String {
+    let found = match &trace.culprit {
+        _ if trace.vanished => {
+            "The fault goes away under the evaluation callback, which forces synchronisation and stops fusion.".into()
+        }
+        None => "Tracing names no tensor.".into(),
+        Some(tensor) => format!(
+            "The first tensor that differs beyond its inputs is {}{}: {}, {} {:?} on {}, by {:.1e} of its size.",
+            tensor.name,
+            tensor.layer.map_or(String::new(), |layer| format!(" in layer {layer}")),
+            tensor.operation,
+            tensor.element_type,
+            tensor.shape,
+            tensor.backend,
+            tensor.relative_difference,
+        ),
+    };
+    trace.remark.iter().fold(found, |found, remark| format!("{found} {remark}"))
+}
+
+fn stock_summary(stock: &Stock) -> String {
+    let case = if stock.is_loud { " on the loud case" } else { "" };
+    match (&stock.obstacle, stock.exit_code) {
+        (Some(obstacle), _) => format!("Stock llama-perplexity cannot show this fault: {obstacle}. Use repro.c."),
+        (None, Some(1)) => format!("Stock llama-perplexity shows this fault{case}."),
+        (None, Some(0)) => format!("Stock llama-perplexity was run{case}, and did not show this fault. Use repro.c."),
+        (None, _) if stock.output.is_some() => {
+            format!("Stock llama-perplexity was run{case}, and could not tell; its output says why. Use repro.c.")
+        }
+        (None, _) => "Stock llama-perplexity has not been run on this finding.".into(),
+    }
+}

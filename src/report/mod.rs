@@ -1,0 +1,113 @@
+//! From a finding to the files that a maintainer reads and runs. Nothing here does I/O.
+
+mod chart;
+mod escape;
+mod facts;
+mod fault;
+mod page;
+mod program;
+mod script;
+#[cfg(test)]
+mod tests;
+
+use minijinja::{Environment, UndefinedBehavior};
+use serde::Serialize;
+
+use crate::case::Model;
+use crate::engine::Build;
+use crate::finding::Finding;
+use crate::store::RunFiles;
+use crate::verdict::Verdict;
+
+/// What a campaign's index page shows.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct CampaignPage {
+    pub seed: u64,
+    pub comparisons: u64,
+    pub seconds: f64,
+    pub builds: Vec<String>,
+    pub findings: Vec<IndexEntry>,
+    pub coverage: Vec<CoverageRow>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct IndexEntry {
+    /// Relative to the index page.
+    pub folder: String,
+    pub verdict: Verdict,
+    pub chunk_tokens: u32,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct CoverageRow {
+    pub title: String,
+    /// A count of zero means not covered.
+    pub counts: Vec<(String, u64)>,
+}
+
+/// The names and contents of a finding's reproducers and reports. `stock_output` is what repro.sh printed on the
+/// finding's own builds, with a last line `exit code N`.
+pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<u8>)> {
+    let stock = script::Stock::new(finding, stock_output);
+    let facts = facts::Facts::new(finding, &stock);
+    let mut files = vec![
+        ("repro.sh", script::render(finding, &stock)),
+        ("repro.c", program::render(finding)),
+        ("issue.md", render("issue.md", escape::for_readers(&facts))),
+        ("report.html", page::render(finding, &facts)),
+    ];
+    files.extend(stock_output.map(|output| ("stock-output.txt", escape::readable(output.trim_end()) + "\n")));
+    files.into_iter().map(|(name, content)| (name.to_owned(), content.into_bytes())).collect()
+}
+
+pub fn index(page: &CampaignPage) -> Vec<u8> {
+    render("index.html", escape::for_readers(page)).into_bytes()
+}
+
+/// The command that replays the finding saved at `path`.
+pub fn replay_command(finding: &Finding, path: &str) -> String {
+    replay_words(finding, path).iter().map(|word| crate::case::quote(word)).collect::<Vec<_>>().join(" ")
+}
+
+fn replay_words(finding: &Finding, path: &str) -> Vec<String> {
+    let [a, b] = finding.builds.each_ref().map(|build| build.name.as_str());
+    let mut words = vec!["pplfuzz", "replay", path];
+    match finding.two_builds {
+        true => words.extend(["--build-a", a, "--build-b", b]),
+        false if a != Build::BUILTIN => words.extend(["--build", a]),
+        false => {}
+    }
+    let runs = || finding.minimal.case.runs();
+    let variables: std::collections::BTreeSet<_> = runs().flat_map(|run| run.side.variables.keys()).collect();
+    words.extend(variables.into_iter().flat_map(|name| ["--allow-env", name]));
+    words.into_iter().map(String::from).collect()
+}
+
+/// What the model of a run is called in the finding's folder, or else the last part of its path.
+fn model_name(model: &Model, files: &RunFiles) -> String {
+    match model {
+        Model::File(path) => path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        _ => files.model.clone().unwrap_or_default(),
+    }
+}
+
+macro_rules! templates {
+    ($($name:literal)*) => { [$(($name, include_str!(concat!("templates/", $name)))),*] };
+}
+
+fn render(name: &str, context: impl Serialize) -> String {
+    let mut templates = Environment::new();
+    templates.set_trim_blocks(true);
+    templates.set_lstrip_blocks(true);
+    templates.set_keep_trailing_newline(true);
+    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    escape::add_filters(&mut templates);
+    for (name, source) in templates!("repro.sh" "repro.c" "issue.md" "layout.html" "report.html" "index.html") {
+        templates.add_template(name, source).expect("the embedded templates parse");
+    }
+    let rendered = templates.get_template(name).and_then(|template| template.render(context));
+    // A finding is worth more than its report, so a slip in a template must not end the campaign.
+    rendered.unwrap_or_else(|error| format!("pplfuzz could not write this file: {error}\n"))
+}

@@ -1,0 +1,280 @@
+//! repro.c, which shows any finding through public llama.h alone.
+
+use std::collections::BTreeSet;
+
+use minijinja::context;
+use serde::Serialize;
+
+use super::escape::{around_home, c_string};
+use super::fault::{Fault, Symptom};
+use super::script::inherited_switches;
+use crate::case::{Batching, Case, Expect, Knob, Knobs, Model, Route, Run, Scope, Text};
+use crate::engine::Stage;
+use crate::finding::{Evidence, Finding};
+use crate::store::{FileNames, RunFiles, Variant, file_names};
+
+const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
+
+/// One run, as statements.
+#[derive(Serialize)]
+struct Step<'a> {
+    model: usize,
+    text: usize,
+    /// `None` where it goes on with the previous run's.
+    model_settings: Option<Vec<String>>,
+    context_settings: Option<Vec<String>>,
+    batching: Batching,
+    route: &'a Route,
+    about_route: String,
+}
+
+#[derive(Serialize)]
+struct ProgramSide<'a> {
+    name: &'static str,
+    variables: Vec<String>,
+    steps: Vec<Step<'a>>,
+}
+
+/// The loud case where a threshold must be cleared, and otherwise the smallest.
+fn evidence(finding: &Finding) -> (&Evidence, Variant) {
+    match &finding.loud {
+        Some(loud) if loud.case.expect == Expect::Close => (loud, Variant::Loud),
+        _ => (&finding.minimal, Variant::Minimal),
+    }
+}
+
+/// The command that compiles it.
+fn compile_command(output: &str, prefix: &str) -> String {
+    format!(
+        "cc repro.c -o {output} -I {prefix}/include -L {prefix}/lib -Wl,-rpath,{prefix}/lib -lllama -lggml -lggml-base"
+    )
+}
+
+/// The commands that compile and run it.
+pub fn commands(finding: &Finding) -> Vec<String> {
+    let (evidence, variant) = evidence(finding);
+    let names = file_names(finding, variant);
+    let name = |(_, files): &(&Model, &RunFiles)| files.model.clone().unwrap_or("MODEL.gguf".into());
+    let models = models(&evidence.case, &names).iter().map(name).collect::<Vec<_>>().join(" ");
+    match finding.two_builds {
+        true => vec![
+            compile_command("repro-a", "PREFIX_A"),
+            compile_command("repro-b", "PREFIX_B"),
+            format!("./repro-a {models} ./repro-b"),
+        ],
+        false => vec![compile_command("repro", "PREFIX"), format!("./repro {models}")],
+    }
+}
+
+pub fn render(finding: &Finding) -> String {
+    let (evidence, variant) = evidence(finding);
+    let case = &evidence.case;
+    let fault = Fault::of(evidence);
+    let names = file_names(finding, variant);
+    let models: Vec<&Model> = models(case, &names).into_iter().map(|(model, _)| model).collect();
+    let texts: Vec<&Text> = distinct(case.runs().map(|run| &run.text), |text| *text);
+    let sides = [("a", &case.a), ("b", &case.b)].map(|(name, run)| ProgramSide {
+        name,
+        variables: run.side.environment().iter().map(|(name, value)| set_variable(name, value)).collect(),
+        steps: steps(run, &models, &texts),
+    });
+    let steps = || sides.iter().flat_map(|side| &side.steps);
+    let route_name = |step: &Step| match serde_json::to_value(step.route).unwrap_or_default() {
+        serde_json::Value::Object(fields) => fields.keys().cloned().collect(),
+        _ => "plain".to_owned(),
+    };
+    let has_prelude = steps().count() > 2;
+    let stops_early = fault.symptom == Symptom::Tokens || matches!(fault.stage, Some(Stage::Load | Stage::Tokenize));
+    let is_changed = |knob: &&Knob| case.runs().any(|run| run.side.knobs.get(**knob) != knob.spec().default);
+    let context = context! {
+        sides,
+        fault,
+        has_prelude,
+        commands => commands(finding),
+        decodes => has_prelude || !stops_early,
+        frees => sides.iter().any(|side| side.steps.iter().skip(1).any(|step| step.context_settings.is_some())),
+        routes => steps().map(route_name).collect::<BTreeSet<_>>(),
+        knobs => Knob::ALL.iter().filter(is_changed).collect::<Vec<_>>(),
+        texts => texts.iter().map(|text| context! { length => text.len(), literal => c_string(text) }).collect::<Vec<_>>(),
+        models => models.len(),
+        switches => inherited_switches().into_iter().filter(|name| sets(case.runs(), name)).collect::<Vec<_>>(),
+        largest_batch => steps().map(|step| step.batching.batch).max(),
+        chunk => case.chunk_tokens(),
+        same_text => case.a.text == case.b.text,
+        two_builds => finding.two_builds,
+        unknown_flag => case.runs().find_map(|run| run.side.unknown.first()).map(|flag| c_string(flag.as_bytes())),
+    };
+    super::render("repro.c", context)
+}
+
+fn sets<'a>(mut runs: impl Iterator<Item = &'a Run>, variable: &str) -> bool {
+    runs.any(|run| run.side.environment().contains_key(variable))
+}
+
+/// The program's arguments: side A's model, then any others.
+fn models<'a>(case: &'a Case, names: &'a FileNames) -> Vec<(&'a Model, &'a RunFiles)> {
+    let sides = [(&case.a, &names.a), (&case.b, &names.b)];
+    let preludes = sides.into_iter().flat_map(|(run, files)| run.prelude.iter().zip(&files.prelude));
+    distinct(sides.into_iter().chain(preludes).map(|(run, files)| (&run.model, files)), |(model, _)| *model)
+}
+
+fn distinct<T, K: PartialEq>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    items.fold(Vec::new(), |mut seen, item| {
+        seen.extend(Some(item).filter(|item| seen.iter().all(|other| key(other) != key(item))));
+        seen
+    })
+}
+
+/// A worker keeps its model and its context for as long as their settings stay the same.
+fn steps<'a>(last: &'a Run, models: &[&Model], texts: &[&Text]) -> Vec<Step<'a>> {
+    let (mut loaded, mut open) = (None, None);
+    // Runs with other variables went to another process.
+    let runs = last.in_order().filter(|run| run.side.environment() == last.side.environment());
+    let step = |run: &'a Run| {
+        let model =
+            (models.iter().position(|model| **model == run.model).unwrap_or(0), model_settings(&run.side.knobs));
+        let context = context_settings(run);
+        let loads = loaded.replace(model.clone()).as_ref() != Some(&model);
+        let opens = open.replace(context.clone()).as_ref() != Some(&context) || loads;
+        Step {
+            model: model.0,
+            text: texts.iter().position(|text| **text == run.text).unwrap_or(0),
+            model_settings: loads.then_some(model.1),
+            context_settings: opens.then_some(context),
+            batching: run.batching(),
+            route: &run.route,
+            about_route: run.route.to_string(),
+        }
+    };
+    runs.map(step).collect()
+}
+
+fn literal(text: &str) -> String {
+    c_string(text.as_bytes())
+}
+
+fn set_variable(name: &str, value: &str) -> String {
+    match &around_home(value)[..] {
+        [value] => format!("setenv({}, {}, 1);", literal(name), literal(value)),
+        pieces => {
+            let format = pieces.iter().map(|piece| piece.replace('%', "%%")).collect::<Vec<_>>().join("%1$s");
+            let print = format!("snprintf(value, sizeof value, {}, getenv(\"HOME\"));", literal(&format));
+            format!("{{ char value[4096]; {print} setenv({}, value, 1); }}", literal(name))
+        }
+    }
+}
+
+/// The knobs of a scope that are off their defaults.
+fn changed(knobs: &Knobs, scope: Scope) -> impl Iterator<Item = (Knob, &str)> {
+    knobs.iter().filter(move |(knob, value)| knob.spec().scope == scope && knob.spec().default != Some(value))
+}
+
+/// A C constant, whatever way the number was typed.
+fn float(typed: &str) -> String {
+    format!("{:?}f", typed.trim().parse::<f32>().ok().filter(|number| number.is_finite()).unwrap_or(0.0))
+}
+
+fn model_settings(knobs: &Knobs) -> Vec<String> {
+    let (mut lines, mut placements) = (Vec::new(), Vec::new());
+    let place = |pattern: &str, buffer: &str| format!("{{{}, buffer_type({})}}", literal(pattern), literal(buffer));
+    for (knob, value) in changed(knobs, Scope::Model) {
+        let items = || value.split(',');
+        match knob {
+            Knob::NoRepack => lines.push("m.use_extra_bufts = false;".into()),
+            Knob::NoMmap => lines.push("m.load_mode = 0; /* no mmap */".into()),
+            Knob::NoHost => lines.push("m.no_host = true;".into()),
+            Knob::GpuLayers => lines.push(format!("m.n_gpu_layers = {value};")),
+            Knob::MainGpu => lines.push(format!("m.main_gpu = {value};")),
+            Knob::SplitMode => lines.push(format!("m.split_mode = LLAMA_SPLIT_MODE_{};", value.to_uppercase())),
+            Knob::Devices => {
+                let devices = items().filter(|name| *name != "none").map(|name| format!("device({}), ", literal(name)));
+                lines.push(format!("m.devices = (ggml_backend_dev_t[]){{{}NULL}};", devices.collect::<String>()));
+            }
+            Knob::TensorSplit => {
+                let shares: Vec<String> = value.split([',', '/']).map(float).collect();
+                lines.push(format!("m.tensor_split = (float[128]){{{}}};", shares.join(", ")));
+            }
+            Knob::OverrideTensor => {
+                placements.extend(items().filter_map(|item| item.split_once('=')).map(|(from, to)| place(from, to)));
+            }
+            Knob::CpuExperts => placements.push(place(EXPERTS, "CPU")),
+            Knob::CpuExpertLayers => {
+                let layers: Vec<String> = (0..value.parse().unwrap_or(0)).map(|layer: u32| layer.to_string()).collect();
+                placements.push(place(&format!(r"blk\.({}){EXPERTS}", layers.join("|")), "CPU"));
+            }
+            Knob::OverrideKv => {
+                lines.push(list("kv_overrides", "kv_override", items().filter_map(metadata), ".key = \"\""))
+            }
+            _ => lines.push(lacking(knob)),
+        }
+    }
+    if !placements.is_empty() {
+        lines.push(list("tensor_buft_overrides", "tensor_buft_override", placements.into_iter(), "NULL, NULL"));
+    }
+    lines
+}
+
+fn list(field: &str, kind: &str, items: impl Iterator<Item = String>, end: &str) -> String {
+    let items: String = items.map(|item| format!("\n        {item},")).collect();
+    format!("m.{field} = (struct llama_model_{kind}[]){{{items}\n        {{{end}}}}};")
+}
+
+/// One `KEY=TYPE:VALUE`.
+fn metadata(item: &str) -> Option<String> {
+    let (key, typed) = item.split_once('=')?;
+    let (kind, value) = typed.split_once(':')?;
+    let field = match kind {
+        "int" => format!("val_i64 = {}", value.parse::<i64>().unwrap_or(0)),
+        "float" => format!("val_f64 = atof({})", literal(value)),
+        "bool" => format!("val_bool = {}", value == "true"),
+        "str" => format!("val_str = {}", literal(value)),
+        _ => return None,
+    };
+    Some(format!("{{.tag = LLAMA_KV_OVERRIDE_TYPE_{}, .key = {}, .{field}}}", kind.to_uppercase(), literal(key)))
+}
+
+fn context_settings(run: &Run) -> Vec<String> {
+    let (knobs, Batching { chunk, batch, ubatch, .. }, sequences) = (&run.side.knobs, run.batching(), run.sequences());
+    let full_window = knobs.is(Knob::FullWindow, "on");
+    let mut lines = vec![
+        format!(
+            "c.n_ctx = {}, c.n_seq_max = {sequences}, c.n_batch = {batch}, c.n_ubatch = {ubatch};",
+            chunk * sequences
+        ),
+        format!("c.n_threads = {}, c.n_threads_batch = {};", knobs.threads(), knobs.batch_threads()),
+        format!("c.swa_full = {full_window};"),
+    ];
+    for (knob, value) in changed(knobs, Scope::Context) {
+        let (field, value) = match knob {
+            Knob::Chunk | Knob::Batch | Knob::Ubatch | Knob::Threads | Knob::BatchThreads | Knob::FullWindow => {
+                continue;
+            }
+            Knob::FlashAttention => ("flash_attn_type", u8::from(value == "on").to_string()),
+            Knob::CacheK => ("type_k", format!("GGML_TYPE_{}", value.to_uppercase())),
+            Knob::CacheV => ("type_v", format!("GGML_TYPE_{}", value.to_uppercase())),
+            Knob::UnifiedCache => ("kv_unified", "true".into()),
+            Knob::NoCacheOffload => ("offload_kqv", "false".into()),
+            Knob::NoOpOffload => ("op_offload", "false".into()),
+            Knob::RopeScaling => ("rope_scaling_type", format!("LLAMA_ROPE_SCALING_TYPE_{}", value.to_uppercase())),
+            Knob::RopeScale => ("rope_freq_scale", format!("1 / {}", float(value))),
+            Knob::RopeFreqBase => ("rope_freq_base", float(value)),
+            Knob::RopeFreqScale => ("rope_freq_scale", float(value)),
+            Knob::YarnOrigCtx => ("yarn_orig_ctx", value.into()),
+            Knob::YarnExtFactor => ("yarn_ext_factor", float(value)),
+            Knob::YarnAttnFactor => ("yarn_attn_factor", float(value)),
+            Knob::YarnBetaSlow => ("yarn_beta_slow", float(value)),
+            Knob::YarnBetaFast => ("yarn_beta_fast", float(value)),
+            _ => {
+                lines.push(lacking(knob));
+                continue;
+            }
+        };
+        lines.push(format!("c.{field} = {value};"));
+    }
+    lines
+}
+
+/// For a knob that was added to the table and not here. A test rules that out.
+fn lacking(knob: Knob) -> String {
+    format!("stop(CANNOT_TELL, \"this program can't set {}\");", knob.spelling())
+}

@@ -1,0 +1,220 @@
+//! Every kind of finding, made up, so that every branch of the templates is rendered, compiled and linted.
+
+use std::process::Command;
+
+use super::*;
+use crate::case::{Case, Expect, Kind, Knob, Relation, Route, Run, Side};
+use crate::engine::{BuildInfo, Failure, FailureKind, Stage};
+use crate::finding::{Evidence, Explanation, Flip, Tensor, Trace};
+use crate::lab::Rate;
+use crate::verdict::{Comparison, Difference, Noise, Position, Precision, SideResult};
+
+const NASTY: &str = "</script><img src=x> ``` `id` $(id) \"'\\ ??/ */ |\0\n# {{ x }}";
+
+fn run(line: &str) -> Run {
+    let side = Side::parse(&format!("{line} -c 8 -b 8 --chunks 1")).unwrap().side;
+    Run::new(Model::File("/models/it's $(a) model.gguf".into()), side, NASTY.into())
+}
+
+fn finding(verdict: Verdict, expect: Expect, b: Run) -> Finding {
+    let mut comparison = Comparison::new(verdict, SideResult::default(), SideResult::default());
+    let at = Some(Position { chunk: 1, position: 5 });
+    comparison.noise = Some(Noise::new(Precision::F32, None));
+    comparison.difference = Some(Difference {
+        compared: 3,
+        differing: 2,
+        measured: 3,
+        first: at,
+        worst: at,
+        top1_flips: 1,
+        mean_kl: 0.01,
+        median_kl: 1e-9,
+        worst_kl: 0.015,
+        max_logit_difference: 2.0,
+        kl_by_position: vec![Some(0.0), Some(0.015), Some(1e-9)],
+    });
+    let build = BuildInfo { name: NASTY.into(), version: NASTY.into(), ..BuildInfo::default() };
+    let culprit = Tensor {
+        name: NASTY.into(),
+        layer: Some(1),
+        operation: "MUL_MAT".into(),
+        element_type: "f32".into(),
+        shape: [8, 8, 1, 1],
+        backend: "CPU".into(),
+        relative_difference: 0.5,
+    };
+    let case = Case { a: run("-t 1"), b, relation: Relation::Given, expect };
+    Finding {
+        minimal: Evidence { case, comparison, rate: Rate { hits: 3, runs: 10 } },
+        loud: None,
+        original: None,
+        cause: NASTY.into(),
+        fully_shrunk: true,
+        builds: [build.clone(), build],
+        two_builds: false,
+        hardware: Default::default(),
+        origin: Default::default(),
+        pieces: NASTY.split_inclusive(' ').map(String::from).collect(),
+        explanation: Explanation {
+            flips: vec![Flip {
+                change: NASTY.into(),
+                sides: "b".into(),
+                verdict,
+                fault_stays: Some(false),
+                remark: Some(NASTY.into()),
+            }],
+            edges: vec![NASTY.into()],
+            odd_one_out: None,
+            trace: Some(Trace { vanished: false, culprit: Some(culprit), by_layer: vec![0.0, 0.5], remark: None }),
+        },
+    }
+}
+
+fn failing(kind: FailureKind, stage: Stage) -> Finding {
+    let failure = Failure::new(kind, stage, "did nothing for 9 s".into(), vec![NASTY.into()]);
+    let mut finding = finding(Verdict::of_failure(&failure), Expect::Close, run("-t 2"));
+    finding.minimal.comparison.b.failure = Some(failure);
+    finding
+}
+
+/// A side with every knob off its default.
+fn every_knob() -> Run {
+    let mut run = run(&format!("TYPED={}", crate::case::quote(NASTY)));
+    for &knob in Knob::ALL.iter().filter(|knob| ![Knob::Chunk, Knob::Batch].contains(knob)) {
+        let value = match (knob, knob.spec().kind) {
+            (Knob::OverrideKv, _) => "a=int:1,b=float:0.5,c=bool:true,d=str:*/",
+            (Knob::OverrideTensor, _) => r"blk\.1\.(a|b)=CPU",
+            (_, Kind::Choice(choices)) => choices[1],
+            (_, Kind::Toggle { .. }) => "on",
+            _ => "2",
+        };
+        run.side.knobs.set(knob, value);
+    }
+    run
+}
+
+fn every_kind() -> Vec<Finding> {
+    let close = |b| finding(Verdict::Wrong, Expect::Close, b);
+    let routes = [
+        Route::Pieces { sizes: vec![1, 3] },
+        Route::Stepwise { at: 5 },
+        Route::Split { at: 5 },
+        Route::Redo { at: 5, count: 1 },
+        Route::Copy { at: 5 },
+        Route::Restore { at: 5 },
+        Route::Interleave { size: 2, beside: 1 },
+        Route::Shift { at: 5, by: 9 },
+    ];
+    let other_model = Run { model: Model::Twin("twin".into()), ..run("-t 2") };
+    let mut all = Vec::from(routes.map(|route| close(Run { route, ..run("-t 1") })));
+    all.extend([
+        close(every_knob()),
+        close(run("--fork-flag '*/'")),
+        close(Run { prelude: vec![other_model.clone(), run("-t 2"), run("-t 1")], ..run("-t 1") }),
+        Finding { two_builds: true, loud: Some(close(other_model).minimal), ..close(run("-t 1")) },
+        finding(Verdict::Rounding, Expect::Identical, Run { text: "other".into(), ..run("-t 1") }),
+        finding(Verdict::Rounding, Expect::Identical, run("-t 2")),
+        finding(Verdict::NonFinite, Expect::Close, run("-t 2")),
+        finding(Verdict::Tokens, Expect::Close, run("-t 2")),
+        failing(FailureKind::Crash, Stage::Tokenize),
+        failing(FailureKind::Refused, Stage::Load),
+        failing(FailureKind::Hang, Stage::Decode),
+    ]);
+    all
+}
+
+fn file(finding: &Finding, stock_output: Option<&str>, name: &str) -> String {
+    let (_, content) = files(finding, stock_output).into_iter().find(|(each, _)| each == name).unwrap();
+    let content = String::from_utf8(content).unwrap();
+    assert!(!content.starts_with("pplfuzz could not"), "{content}");
+    content
+}
+
+/// Writes that file of every kind of finding, and runs a checker on them all.
+fn check_every(name: &str, checker: &mut Command) {
+    let folder = tempfile::tempdir().unwrap();
+    for (index, finding) in every_kind().iter().enumerate() {
+        let path = folder.path().join(format!("{index}-{name}"));
+        std::fs::write(&path, file(finding, None, name)).unwrap();
+        checker.arg(path);
+    }
+    let output = checker.output().unwrap();
+    let said = [output.stdout, output.stderr].concat();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&said));
+}
+
+#[test]
+fn every_script_passes_shellcheck() {
+    check_every("repro.sh", &mut Command::new("shellcheck"));
+}
+
+#[cfg(feature = "builtin")]
+#[test]
+fn every_program_compiles_without_a_warning_against_the_built_in_headers() {
+    let mut compiler = Command::new("cc");
+    compiler.args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-S", "-I", env!("PPLFUZZ_BUILTIN_HEADERS")]);
+    let scratch = tempfile::tempdir().unwrap();
+    check_every("repro.c", compiler.current_dir(scratch.path()));
+}
+
+#[test]
+fn the_program_can_set_every_knob() {
+    assert!(!file(&finding(Verdict::Wrong, Expect::Close, every_knob()), None, "repro.c").contains("can't set"));
+}
+
+#[test]
+fn text_from_a_case_stays_text() {
+    for finding in every_kind() {
+        let page = file(&finding, Some(NASTY), "report.html");
+        assert!(page.contains("&lt;img") && !["<img", "</script", "\0"].iter().any(|raw| page.contains(raw)));
+        let issue = file(&finding, Some(NASTY), "issue.md");
+        let prose = issue.split("````").step_by(2).collect::<String>();
+        assert_eq!(prose.lines().filter(|line| line.starts_with('#')).filter(|line| line.contains("{{")).count(), 0);
+        assert!(!prose.contains("<img src=x>") && !issue.contains('\0'), "{issue}");
+    }
+}
+
+#[test]
+fn a_threshold_lies_halfway_between_the_noise_and_the_finding() {
+    let finding = finding(Verdict::Wrong, Expect::Close, run("-ub 1"));
+    // The worst position may reach 1.5e-7, and had 1.5e-2.
+    assert!(file(&finding, None, "repro.c").contains("THRESHOLD = 4.74e-5;"));
+    assert!(file(&finding, None, "repro.sh").contains("threshold=4.74e-5"));
+}
+
+#[test]
+fn a_stock_tool_that_missed_the_fault_is_said_to_and_vouches_for_no_build() {
+    let finding = finding(Verdict::Rounding, Expect::Identical, run("-t 2"));
+    let missed = Some("The fault does not show.\nexit code 0\n");
+    assert!(file(&finding, missed, "issue.md").contains("did not show this fault"));
+    assert!(!file(&finding, missed, "repro.sh").contains("The fault does not show"));
+    assert!(file(&finding, Some("exit code 1"), "issue.md").contains("llama-perplexity shows this fault"));
+}
+
+#[test]
+fn the_replay_command_names_builds_and_typed_variables() {
+    let mut finding = finding(Verdict::Wrong, Expect::Close, run("MODE=x GGML_CPU_DISABLE_FUSION=1"));
+    finding.builds[0].name = Build::BUILTIN.into();
+    finding.builds[1].name = "my build".into();
+    assert_eq!(replay_command(&finding, "a b"), "pplfuzz replay 'a b' --allow-env MODE");
+    finding.two_builds = true;
+    assert_eq!(
+        replay_command(&finding, "f"),
+        "pplfuzz replay f --build-a builtin --build-b 'my build' --allow-env MODE"
+    );
+}
+
+#[test]
+fn the_index_links_each_finding_and_shows_what_was_not_covered() {
+    let entry = IndexEntry { folder: "a b#c".into(), verdict: Verdict::Crash, chunk_tokens: 4751, cause: NASTY.into() };
+    let counts = vec![("threads".into(), 1200), ("split".into(), 0)];
+    let coverage = vec![CoverageRow { title: "Relations".into(), counts }];
+    let page = CampaignPage { seed: u64::MAX, findings: vec![entry], coverage, ..CampaignPage::default() };
+    let page = String::from_utf8(index(&page)).unwrap();
+    for wanted in
+        ["a%20b%23c/report.html", "4,751", "Relations: 1 of 2", "split <i>not covered", "18446744073709551615"]
+    {
+        assert!(page.contains(wanted), "{wanted} is not in {page}");
+    }
+    assert!(!page.contains("<img"));
+}
