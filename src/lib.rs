@@ -1,5 +1,6 @@
 //! A differential fuzzer for llama.cpp.
 
+mod campaign;
 mod case;
 mod cli;
 mod engine;
@@ -9,8 +10,10 @@ mod finding;
 mod interrupt;
 mod lab;
 mod model;
+mod mutate;
 mod perplexity;
 mod report;
+mod shrink;
 mod store;
 mod terminal;
 mod verdict;

@@ -57,6 +57,10 @@ impl Status {
         Status { last_logged: Instant::now() }
     }
 
+    pub fn clear(&mut self) {
+        live().take().inspect(|bar| bar.finish_and_clear());
+    }
+
     pub fn show(&mut self, line: String) {
         let bar = live().clone();
         match bar {
@@ -75,6 +79,6 @@ impl Status {
 
 impl Drop for Status {
     fn drop(&mut self) {
-        live().take().inspect(|bar| bar.finish_and_clear());
+        self.clear();
     }
 }

@@ -66,6 +66,24 @@ impl Route {
         }
     }
 
+    /// Lowers the route's numbers to fit a smaller chunk and batch, where they can.
+    pub fn clamp(&mut self, chunk: u32, batch: u32) {
+        let lower = |number: &mut u32, most: u32| *number = (*number).min(most).max(1);
+        match self {
+            Route::Plain => {}
+            Route::Pieces { sizes } => sizes.iter_mut().for_each(|size| lower(size, batch)),
+            Route::Interleave { size, beside } => {
+                lower(size, batch - 1);
+                lower(beside, batch - *size);
+            }
+            Route::Redo { at, count } => {
+                lower(at, chunk - 2);
+                lower(count, chunk - *at);
+            }
+            _ => lower(self.numbers_mut()[0], chunk - 2),
+        }
+    }
+
     /// The route's numbers, for the mutator and the shrinker to change.
     pub fn numbers_mut(&mut self) -> Vec<&mut u32> {
         match self {

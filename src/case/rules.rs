@@ -100,6 +100,7 @@ pub fn align(case: &mut Case) -> bool {
         Relation::Given => *knob != Knob::Chunk && *knob != Knob::Chunks,
         relation => relation.knobs().contains(knob),
     };
-    let one_sequence = batching.sequences == 1 || !(case.relation == Relation::Sync || case.relation.is_route());
-    one_sequence && a.differences(b).iter().all(varied)
+    let same_ubatches = batching.batch == batching.chunk || batching.batch.is_multiple_of(batching.ubatch);
+    (case.relation != Relation::Sync || (batching.sequences == 1 && same_ubatches))
+        && a.differences(b).iter().all(varied)
 }

@@ -1,10 +1,13 @@
 //! The command line: one file a command, each of which parses, calls the library and prints.
 
 mod compare;
+mod fuzz;
 mod model;
 mod perplexity;
 pub mod print;
+mod progress;
 mod replay;
+mod shrink;
 pub mod sides;
 pub mod stored;
 
@@ -35,6 +38,10 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Search for cases on which two sides disagree, then shrink and save them
+    Fuzz(fuzz::Arguments),
+    /// Shrink and save one case: a finding, or the arguments of `compare`
+    Shrink(shrink::Arguments),
     /// Run one text on two sides, and give a verdict
     Compare(compare::Arguments),
     /// List or generate small models, or make a twin of one
@@ -70,6 +77,8 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     interrupt::listen();
     let result = match cli.command {
+        Command::Fuzz(arguments) => fuzz::run(arguments),
+        Command::Shrink(arguments) => shrink::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Model(arguments) => model::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),

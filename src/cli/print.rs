@@ -1,10 +1,15 @@
 //! Results in words, for the terminal.
 
 use std::fmt::Write;
+use std::path::Path;
 
 use serde::Serialize;
 
+use crate::campaign::Tally;
+use crate::case::{Relation, Route, Side};
 use crate::engine::Failure;
+use crate::finding::Finding;
+use crate::report::{self, CoverageRow};
 use crate::terminal::say;
 use crate::verdict::{Comparison, SideResult, Verdict};
 
@@ -78,4 +83,61 @@ fn side(side: &SideResult, skipped: usize) -> String {
     parts.extend(chunks.is_empty().then(|| format!("{} tokens", side.summary.tokens)));
     parts.extend(side.non_finite.map(|position| format!("NaN or infinity from {position}")));
     parts.join(" ")
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// All that a reader needs to decide what to do next, ending with the command for it.
+pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String {
+    let (case, comparison, rate) = (&finding.minimal.case, &finding.minimal.comparison, finding.minimal.rate);
+    let rows = |rows: Vec<(&str, Option<String>)>| -> String {
+        rows.into_iter().filter_map(|(label, value)| Some(format!("  {label:<11}{}\n", value?))).collect()
+    };
+    let side = |side: &Side| Some(side.to_string());
+    let relation = (case.relation != Relation::Given).then(|| format!("{}: {}; ", case.relation, case.relation.help()));
+    let prelude = case.runs().count() as u64 - 2;
+    let before = rows(vec![
+        ("cause", Some(finding.cause.clone())),
+        ("model", Some(case.a.model.to_string())),
+        ("model B", (case.b.model != case.a.model).then(|| case.b.model.to_string())),
+        ("side A", side(&case.a.side)),
+        ("side B", side(&case.b.side)),
+        ("relation", Some(format!("{}expected {}", relation.unwrap_or_default(), case.expect))),
+        ("route B", (case.b.route != Route::Plain).then(|| case.b.route.to_string())),
+        ("prelude", (prelude > 0).then(|| format!("{} earlier in the same worker", counted(prelude, "run")))),
+        ("text", Some(format!("{:?}", case.a.text))),
+    ]);
+    let explanation = &finding.explanation;
+    let cures: Vec<&str> = explanation.cures().into_iter().map(|flip| flip.change.as_str()).collect();
+    let culprit = explanation.trace.as_ref().and_then(|trace| trace.culprit.as_ref());
+    let after = rows(vec![
+        ("shows in", Some(format!("{} of {}", rate.hits, counted(rate.runs.into(), "run")))),
+        ("edges", (!explanation.edges.is_empty()).then(|| explanation.edges.join("; "))),
+        ("gone with", (!cures.is_empty()).then(|| cures.join(", "))),
+        ("odd side", explanation.odd_one_out.clone()),
+        ("tensor", culprit.map(|tensor| format!("{} ({}, on {})", tensor.name, tensor.operation, tensor.backend))),
+        ("shrinking", (!finding.fully_shrunk).then(|| "unfinished; `pplfuzz shrink` goes on from here".into())),
+        ("remark", remark),
+        ("next", Some(report::replay_command(finding, &path.to_string_lossy()))),
+    ]);
+    let text = format!("{}: {}\n{before}{}{after}", comparison.verdict, path.display(), evidence(comparison));
+    text.lines().map(|line| crate::store::printable(line) + "\n").collect()
+}
+
+pub fn summary(tally: &Tally, seed: u64, seconds: f64, coverage: &[CoverageRow], notes: &[String]) -> String {
+    let (comparisons, findings) =
+        (counted(tally.comparisons, "comparison"), counted(tally.findings.len() as u64, "finding"));
+    let mut lines = vec![format!("{comparisons} in {seconds:.1} s, {findings}, seed {seed}")];
+    for row in coverage {
+        let (covered, missed): (Vec<_>, Vec<_>) = row.counts.iter().partition(|(_, count)| *count > 0);
+        let covered: Vec<String> = covered.iter().map(|(name, count)| format!("{name} ({count})")).collect();
+        let missed: Vec<&str> = missed.iter().map(|(name, _)| name.as_str()).collect();
+        let missed = (!missed.is_empty()).then(|| format!("; not covered: {}", missed.join(", ")));
+        lines.push(format!("  {:<14}{}{}", row.title, covered.join(", "), missed.unwrap_or_default()));
+    }
+    lines.extend(notes.iter().map(|note| format!("  {note}")));
+    lines.extend(tally.findings.iter().map(|(path, finding)| format!("{}  {}", path.display(), finding.cause)));
+    lines.join("\n")
 }

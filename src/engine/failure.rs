@@ -89,9 +89,23 @@ impl Failure {
 
     /// Equal for failures that look like the same fault, whatever the sizes involved.
     pub fn signature(&self) -> String {
-        let reason = self.reason().map(|reason| reason.replace(|c: char| c.is_ascii_digit(), ""));
+        // Lines move from build to build, and sizes from case to case; digits inside a name stay.
+        let without_numbers = |reason: &str| {
+            let parts = reason.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_');
+            let is_number = |part: &&str| part.starts_with(|c: char| c.is_ascii_digit());
+            parts
+                .map(|part| {
+                    if is_number(&part) {
+                        format!("N{}", part.trim_start_matches(char::is_alphanumeric))
+                    } else {
+                        part.into()
+                    }
+                })
+                .collect::<String>()
+        };
+        let reason = self.reason().map(|reason| format!(": {}", without_numbers(reason)));
         // Corrupted memory ends in one signal or another by chance.
-        format!("{:?} in {:?}: {}", self.kind, self.stage, reason.unwrap_or_default()).to_lowercase()
+        format!("{:?} in {:?}", self.kind, self.stage).to_lowercase() + &reason.unwrap_or_default()
     }
 }
 

@@ -8,9 +8,11 @@ use crate::case::Model;
 use crate::error::Result;
 use crate::model::{ModelCache, ModelFacts};
 
+const MAX_KNOWN_MODELS: usize = 256;
+
 pub struct Models {
     generated: ModelCache,
-    facts: Mutex<HashMap<PathBuf, ModelFacts>>,
+    facts: Mutex<HashMap<Model, ModelFacts>>,
 }
 
 impl Models {
@@ -27,14 +29,18 @@ impl Models {
     }
 
     pub fn facts(&self, model: &Model) -> Result<ModelFacts> {
-        let path = match model {
-            Model::Generated(recipe) => return Ok(recipe.facts()),
-            Model::File(path) | Model::Twin(path) => path,
-        };
         let mut known = self.facts.lock().unwrap_or_else(PoisonError::into_inner);
-        if !known.contains_key(path) {
-            known.insert(path.clone(), ModelFacts::read(path)?);
+        if let Some(facts) = known.get(model) {
+            return Ok(facts.clone());
         }
-        Ok(known[path].clone())
+        let facts = match model {
+            Model::Generated(recipe) => recipe.facts(),
+            Model::File(path) | Model::Twin(path) => ModelFacts::read(path)?,
+        };
+        if known.len() >= MAX_KNOWN_MODELS {
+            known.clear();
+        }
+        known.insert(model.clone(), facts.clone());
+        Ok(facts)
     }
 }

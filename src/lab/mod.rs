@@ -3,6 +3,7 @@
 mod confirm;
 mod judge;
 mod replay;
+mod texts;
 mod traced;
 
 use std::collections::{HashMap, VecDeque};
@@ -14,12 +15,12 @@ pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
 use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
-use crate::engine::{Build, Engine, Failure, Keep, RowFiles, RunOptions, Setup, Slot, Stage, Stop, Vocabulary};
+use crate::engine::{Build, Engine, Failure, Keep, RowFiles, RunOptions, Setup, Slot, Stage, Stop};
 use crate::engine::{host, rows_that_fit, tool};
 use crate::error::Result;
 use crate::interrupt;
 use crate::model::ModelFacts;
-use crate::perplexity::{Scores, Tokens};
+use crate::perplexity::Scores;
 use crate::verdict::{self, Comparison, Difference, Position, RowDifference, SideResult, Verdict};
 
 /// Which of a lab's two engines.
@@ -104,19 +105,24 @@ impl Lab {
         self.recent = Default::default();
     }
 
-    /// What an engine has run since its last restart, oldest first, up to the longest prelude.
-    pub fn recent(&self, which: Which) -> Vec<Run> {
-        self.recent[which as usize].iter().cloned().collect()
-    }
-
-    pub fn tokenize(&mut self, run: &Run) -> Result<Result<Tokens, Failure>> {
-        self.make_room(Which::A, run)?;
-        Stop::settle(self.engines[0].tokenize(run))
-    }
-
-    pub fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary> {
-        self.make_room(Which::A, run)?;
-        Ok(Stop::settle(self.engines[0].vocabulary(run))?.unwrap_or_default())
+    /// What the worker that last ran `run` had run before it, oldest first, as far as a prelude can hold.
+    pub fn runs_before(&self, which: Which, run: &Run) -> Vec<Run> {
+        let recent = &self.recent[which as usize];
+        let is_it = |other: &Run| {
+            (&other.model, &other.side, &other.text, &other.route) == (&run.model, &run.side, &run.text, &run.route)
+        };
+        // A run's own prelude may repeat it, and so may the runs that judged it.
+        let end = recent
+            .iter()
+            .position(is_it)
+            .unwrap_or(0)
+            .saturating_sub(usize::from(run.prelude.first().is_some_and(|first| !is_it(first))));
+        recent
+            .iter()
+            .take(end)
+            .filter(|earlier| earlier.side.environment() == run.side.environment())
+            .cloned()
+            .collect()
     }
 
     /// One run in a fresh context, for its scores alone.

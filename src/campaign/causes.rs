@@ -1,0 +1,216 @@
+//! Groups hits by cause, so that one bug is shrunk once and saved once.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::Keeping;
+use crate::case::{Case, Draw, Knob, Model, Relation, Side};
+use crate::engine::{Build, BuildInfo, Stage};
+use crate::finding::{Finding, Trace};
+use crate::model::{WeightType, families};
+use crate::store::{self, LoadOptions};
+use crate::verdict::{Comparison, Verdict};
+
+/// What can be told of a hit before it is shrunk.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Symptom {
+    /// What went wrong, in words.
+    what: String,
+    /// The model family, unless `what` names the place in llama.cpp already.
+    family: Option<String>,
+    user_model: Option<PathBuf>,
+}
+
+fn user_model(case: &Case) -> Option<PathBuf> {
+    if let Model::File(path) = &case.a.model { Some(path.clone()) } else { None }
+}
+
+fn differences(case: &Case) -> Vec<Knob> {
+    case.a.side.knobs.differences(&case.b.side.knobs)
+}
+
+impl Symptom {
+    /// Only these verdicts are told apart by a trace.
+    pub fn needs_trace(comparison: &Comparison) -> bool {
+        matches!(comparison.verdict, Verdict::Wrong | Verdict::NonFinite)
+    }
+
+    pub fn of(case: &Case, comparison: &Comparison, trace: Option<&Trace>) -> Symptom {
+        let tokenizer =
+            case.recipe().map(|recipe| format!(" with the {} pre-tokenizer", recipe.pre_tokenizer)).unwrap_or_default();
+        let relation = match case.relation {
+            Relation::Given => "between the given sides".into(),
+            relation => format!("in the {relation} relation"),
+        };
+        let (what, is_placed) = match (comparison.failure(), comparison.verdict, trace) {
+            (Some(failure), verdict, _) if failure.stage == Stage::Tokenize => {
+                (format!("{verdict} in the tokenizer{tokenizer}"), true)
+            }
+            (Some(failure), ..) => (failure.signature(), failure.reason().is_some()),
+            (_, Verdict::Tokens, _) => (format!("different tokens{tokenizer}"), true),
+            (_, Verdict::Rounding, _) => (format!("rounding {relation}"), true),
+            (.., Some(Trace { vanished: true, .. })) => ("wrong logits that go away under tracing".into(), false),
+            (.., Some(Trace { culprit: Some(tensor), .. })) => {
+                (format!("wrong values from {}", tensor.operation), false)
+            }
+            (.., Some(_)) => ("wrong logits that no tensor accounts for".into(), false),
+            (.., None) => (format!("wrong logits {relation}"), false),
+        };
+        let family = case.recipe().filter(|_| !is_placed).map(|recipe| recipe.family.clone());
+        Symptom { what, family, user_model: user_model(case) }
+    }
+}
+
+/// The case that a finding was made on, before any twin took its model's place.
+fn own_case(finding: &Finding) -> &Case {
+    &finding.original.as_ref().unwrap_or(&finding.minimal).case
+}
+
+fn symptom(finding: &Finding) -> Symptom {
+    let symptom = Symptom::of(&finding.minimal.case, &finding.minimal.comparison, finding.explanation.trace.as_ref());
+    // The shrinker moves a fault to the first family where it can, and such a fault may show in any.
+    Symptom {
+        family: symptom.family.filter(|family| family != families()[0]),
+        user_model: user_model(own_case(finding)),
+        ..symptom
+    }
+}
+
+/// The switch that makes the fault go away. A device's comes last in the table, and says more than a general one.
+pub fn cure(finding: &Finding) -> Option<(Knob, String)> {
+    let case = &finding.minimal.case;
+    let flipped = finding.explanation.cures().into_iter().filter_map(|flip| Side::parse(&flip.change).ok());
+    let mut switches: Vec<(Knob, String)> = flipped
+        .flat_map(|parsed| parsed.side.knobs.iter().map(|(knob, value)| (knob, value.to_owned())).collect::<Vec<_>>())
+        .collect();
+    let varied = case.b.side.knobs.iter().filter(|(knob, _)| case.relation.knobs().contains(knob));
+    switches.extend(varied.map(|(knob, value)| (knob, value.to_owned())));
+    switches.into_iter().filter(|(knob, _)| knob.is_switch() && !knob.presents_devices()).max()
+}
+
+/// Choices that the smallest case couldn't do without, on either side.
+fn needs(case: &Case) -> BTreeSet<(Knob, &str)> {
+    let is_needed = |(knob, value): &(Knob, &str)| {
+        matches!(knob.spec().draw, Draw::Sometimes { .. }) && knob.simplest() != Some(value)
+    };
+    [&case.a, &case.b].into_iter().flat_map(|run| run.side.knobs.iter()).filter(is_needed).collect()
+}
+
+/// Equal for findings with one cause.
+pub fn describe(finding: &Finding) -> String {
+    let (case, Symptom { what, family, .. }) = (&finding.minimal.case, symptom(finding));
+    let is_rounding = finding.minimal.comparison.verdict == Verdict::Rounding;
+    if let Some((knob, value)) = cure(finding) {
+        return format!("{} that {}={value} cures", if is_rounding { "rounding" } else { "a fault" }, knob.spelling());
+    }
+    let family = family.map(|family| format!(", in {family} models")).unwrap_or_default();
+    let names: Vec<&str> = differences(case).into_iter().map(Knob::spelling).collect();
+    match case.relation == Relation::Given && is_rounding && !names.is_empty() {
+        true => format!("{what}, from {}", names.join(" ")),
+        false => what + &family,
+    }
+}
+
+#[derive(Clone)]
+pub struct Cause {
+    pub path: PathBuf,
+    pub finding: Arc<Finding>,
+    /// Hits that looked different, and shrank to this.
+    aliases: BTreeSet<Symptom>,
+    /// Left unshrunk by an earlier run.
+    pub resumable: bool,
+    /// Whether this run has met it.
+    met: bool,
+}
+
+impl Cause {
+    pub fn accounts_for(&self, case: &Case, hit: &Symptom) -> bool {
+        let (own, minimal) = (symptom(&self.finding), &self.finding.minimal.case);
+        let is_coarse = |case: &Case| case.recipe().is_some_and(|recipe| recipe.weights != WeightType::F32);
+        let has_what_it_needs = hit.family.is_none()
+            || (own.family.is_none_or(|family| hit.family == Some(family))
+                && needs(minimal).is_subset(&needs(case))
+                && is_coarse(minimal) <= is_coarse(case));
+        let same_question = case.relation != Relation::Given
+            || differences(minimal).iter().all(|knob| differences(case).contains(knob));
+        self.aliases.contains(hit)
+            || (own.what == hit.what && own.user_model == hit.user_model && has_what_it_needs && same_question)
+    }
+}
+
+pub struct Causes {
+    known: Vec<Cause>,
+    /// What jobs are looking into now.
+    claimed: BTreeSet<Symptom>,
+    max_findings: usize,
+}
+
+impl Causes {
+    /// Takes in the findings that earlier runs on the same builds left in the output folder.
+    pub fn of_earlier_runs(keeping: &Keeping, builds: &[Arc<Build>; 2]) -> Causes {
+        let identity = |info: &BuildInfo| (info.engine.clone(), info.version.clone(), info.sha256.clone());
+        let allow_env = keeping.sides.iter().flat_map(|side| side.variables.keys().cloned()).collect();
+        let options = LoadOptions { allow_env, ..LoadOptions::default() };
+        let known = keeping.findings.known().into_iter();
+        let ours = known
+            .filter(|known| known.builds.iter().map(identity).eq(builds.iter().map(|build| identity(build.info()))));
+        // A finding whose model has gone can't be this run's.
+        let known = ours.filter_map(|known| {
+            let finding = Arc::new(store::load(&known.path, &options, builds[0].setup()).ok()?);
+            Some(Cause {
+                path: known.path,
+                resumable: !finding.fully_shrunk,
+                finding,
+                aliases: BTreeSet::new(),
+                met: false,
+            })
+        });
+        Causes { known: known.collect(), claimed: BTreeSet::new(), max_findings: keeping.max_findings }
+    }
+
+    pub fn all(&self) -> Vec<Cause> {
+        self.known.clone()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.known.iter().filter(|cause| cause.met).count() >= self.max_findings
+    }
+
+    /// Whether the caller should look into this: no other job is, and there is room for what comes of it.
+    pub fn claim(&mut self, symptom: &Symptom) -> bool {
+        let taken = self.known.iter().filter(|cause| cause.met).count() + self.claimed.len();
+        taken < self.max_findings && self.claimed.insert(symptom.clone())
+    }
+
+    pub fn release(&mut self, symptom: &Symptom) {
+        self.claimed.remove(symptom);
+    }
+
+    pub fn forget(&mut self, path: &PathBuf) {
+        self.known.retain(|cause| cause.path != *path);
+    }
+
+    /// Notes that this run has met a known cause, perhaps under a new symptom.
+    pub fn meet(&mut self, path: &PathBuf, alias: Option<&Symptom>) {
+        for cause in self.known.iter_mut().filter(|cause| cause.path == *path) {
+            cause.met = true;
+            cause.aliases.extend(alias.cloned());
+        }
+    }
+
+    /// The known finding with the same cause as this one.
+    pub fn twin_of(&self, finding: &Finding) -> Option<Cause> {
+        let same = |cause: &&Cause| {
+            cause.finding.cause == finding.cause
+                && user_model(own_case(&cause.finding)) == user_model(own_case(finding))
+        };
+        self.known.iter().find(same).cloned()
+    }
+
+    pub fn insert(&mut self, path: PathBuf, finding: Finding, replaces: Option<&PathBuf>, alias: Option<&Symptom>) {
+        let replaced = self.known.extract_if(.., |cause| Some(&cause.path) == replaces || cause.path == path);
+        let aliases = replaced.flat_map(|cause| cause.aliases).chain(alias.cloned()).collect();
+        self.known.push(Cause { path, finding: Arc::new(finding), aliases, resumable: false, met: true });
+    }
+}

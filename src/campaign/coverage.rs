@@ -1,0 +1,40 @@
+//! The ground that a case covers.
+
+use crate::case::{Case, Draw, Knob, Run, fingerprint};
+use crate::model::ModelFacts;
+use crate::mutate::Length;
+
+/// Kernels are chosen by the number of tokens in a pass, mostly by its octave.
+fn kernel_class(run: &Run) -> u32 {
+    let batching = run.batching();
+    batching.ubatch.min(batching.largest_call()).next_power_of_two().ilog2().min(7)
+}
+
+/// Each feature is one combination of family, weight type, kernel class, relation, length and knob values.
+pub fn ground(case: &Case, model: &ModelFacts) -> Vec<u64> {
+    let (family, weights) = (&model.architecture, &model.weights);
+    let length = Length::of_chunk(case.chunk_tokens());
+    let mut features = vec![fingerprint(&(family, case.relation)), fingerprint(&(case.relation, length, weights))];
+    for run in [&case.a, &case.b] {
+        let (knobs, kernel) = (&run.side.knobs, kernel_class(run));
+        let sequences = run.batching().busy_sequences().min(3);
+        let threads = knobs.threads().max(knobs.batch_threads()).next_power_of_two();
+        let attention = (knobs.get(Knob::FlashAttention), knobs.get(Knob::CacheK));
+        features.extend([
+            fingerprint(&(family, weights, kernel)),
+            fingerprint(&(family, sequences, kernel)),
+            fingerprint(&(family, threads)),
+            fingerprint(&(case.relation, kernel, length, sequences)),
+            fingerprint(&(attention, kernel, length, threads > 1)),
+            fingerprint(&(attention, model.head_size_k, model.heads_per_kv_head)),
+        ]);
+        let is_choice = |(knob, _): &(Knob, &str)| matches!(knob.spec().draw, Draw::Sometimes { .. } | Draw::Placement);
+        let settings: Vec<(Knob, &str)> = knobs.iter().filter(is_choice).collect();
+        for (index, first) in settings.iter().enumerate() {
+            features.extend(settings[index + 1..].iter().map(|second| fingerprint(&(first, second))));
+        }
+    }
+    features.sort_unstable();
+    features.dedup();
+    features
+}

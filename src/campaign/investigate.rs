@@ -1,0 +1,359 @@
+//! From a hit to a finding: confirm, save, shrink, confirm from the saved files, explain, and save again.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+
+use super::causes::{self, Cause, Symptom};
+use super::minimise::Minimiser;
+use super::{Event, Keeping, Shared};
+use crate::case::{Case, Knob, Model, Run};
+use crate::engine::{self, Build, host};
+use crate::error::{Error, IoContext, Result};
+use crate::finding::{Evidence, Explanation, Finding, Origin};
+use crate::lab::{Care, Lab, Rate, Which};
+use crate::shrink::{self, Size};
+use crate::store::{self, LoadOptions};
+use crate::verdict::{Comparison, Verdict};
+use crate::{explain, report};
+
+/// How often the best case so far is saved during a long shrink.
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(10);
+/// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
+const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(5);
+/// A fault that needs a warm worker is tried after this many of the runs that came before it.
+const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
+
+pub struct Investigation<'a> {
+    pub job: u32,
+    pub shared: &'a Shared<'a>,
+    pub lab: &'a mut Lab,
+    pub events: &'a Sender<Event>,
+}
+
+/// The one folder in which a finding's latest state lies.
+struct Dossier<'a> {
+    keeping: &'a Keeping,
+    finding: Finding,
+    path: Option<PathBuf>,
+    /// Folders of finished findings, which a draft must neither overwrite nor remove.
+    finished: Vec<PathBuf>,
+}
+
+impl Dossier<'_> {
+    fn save(&mut self, lab: &Lab, stock_output: Option<&str>) -> Result<PathBuf> {
+        self.finding.cause = causes::describe(&self.finding);
+        let path =
+            self.keeping.findings.save(&self.finding, lab.setup(), &report::files(&self.finding, stock_output))?;
+        if let Some(earlier) =
+            self.path.replace(path.clone()).filter(|earlier| *earlier != path && !self.finished.contains(earlier))
+        {
+            self.keeping.findings.remove(&earlier)?;
+        }
+        Ok(path)
+    }
+
+    fn save_case(&mut self, lab: &mut Lab, evidence: &Evidence) -> Result<PathBuf> {
+        self.finding.minimal = padded(lab, evidence)?;
+        self.save(lab, None)
+    }
+}
+
+fn padded(lab: &mut Lab, evidence: &Evidence) -> Result<Evidence> {
+    let case = shrink::padded(&evidence.case, &mut |run| Ok(lab.tokenize(run)?.ok()))?;
+    Ok(Evidence { case, ..evidence.clone() })
+}
+
+impl<'a> Investigation<'a> {
+    fn tell(&self, event: Event) {
+        // The receiver outlives every job.
+        let _ = self.events.send(event);
+    }
+
+    fn doing(&self, task: &str) {
+        self.tell(Event::Busy { job: self.job, with: Some(task.to_owned()) });
+    }
+
+    /// Looks into a hit of the search, unless its cause is known or another job is on it.
+    pub fn of_hit(&mut self, case: &Case, hit: &Comparison) -> Result<()> {
+        let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.lab.runs_before(which, run));
+        let trace = if Symptom::needs_trace(hit) { explain::trace(self.lab, case)? } else { None };
+        let symptom = Symptom::of(case, hit, trace.as_ref());
+        let known = self.known_cause(case, hit, &symptom)?;
+        if let Some(Cause { path, finding, .. }) = known.clone().filter(|cause| !cause.resumable) {
+            self.shared.causes().meet(&path, None);
+            self.tell(Event::Repeated { path, finding });
+        } else if self.shared.causes().claim(&symptom) {
+            let result = match known {
+                Some(unfinished) => self.resume(unfinished, &symptom),
+                None => self.begin(case, hit, pasts, Some(&symptom)),
+            };
+            self.shared.causes().release(&symptom);
+            self.tell(Event::Busy { job: self.job, with: None });
+            result?;
+        }
+        if self.shared.causes().is_full() {
+            self.shared.stopped.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn known_cause(&mut self, case: &Case, hit: &Comparison, symptom: &Symptom) -> Result<Option<Cause>> {
+        let known = self.shared.causes().all();
+        for cause in known {
+            // A saved `rounding` doesn't stand for anything worse.
+            let is_as_bad =
+                hit.verdict == Verdict::Rounding || cause.finding.minimal.comparison.verdict > Verdict::Rounding;
+            let explains = match causes::cure(&cause.finding) {
+                Some((knob, value)) if is_as_bad => {
+                    let cured = case.with_knob(knob, Some(&value));
+                    let comparison = self.lab.compare(&cured, Care::Search)?;
+                    comparison.verdict != Verdict::Skipped && !comparison.is_finding(&cured)
+                }
+                _ => cause.accounts_for(case, symptom),
+            };
+            if explains {
+                return Ok(Some(cause));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Looks into a case that the user gave.
+    pub fn run(&mut self, case: &Case, hit: &Comparison, symptom: Option<&Symptom>) -> Result<()> {
+        self.begin(case, hit, Default::default(), symptom)
+    }
+
+    fn begin(&mut self, case: &Case, hit: &Comparison, pasts: [Vec<Run>; 2], symptom: Option<&Symptom>) -> Result<()> {
+        self.doing(&format!("confirming a {} case", hit.verdict));
+        // The shrinker counts chunks, so they are spelled out.
+        let chunks = hit.a.summary.chunks.len().max(hit.b.summary.chunks.len());
+        let case = &match case.a.batching().chunks {
+            Some(asked) if chunks == 0 || asked as usize <= chunks => case.clone(),
+            _ => {
+                let made = self.lab.tokenize(&case.a)?.map_or(1, |tokens| case.a.batching().chunks_in(tokens.len()));
+                case.with_knob(Knob::Chunks, Some(&made.max(1).to_string()))
+            }
+        };
+        let mut dossier = self.dossier(Evidence { case: case.clone(), comparison: hit.clone(), rate: Rate::default() });
+        let confirmation = self.lab.confirm(case, None)?;
+        dossier.finding.minimal.rate = confirmation.rate;
+        let confirmed = match confirmation.hit {
+            Some(comparison) => Some(Evidence { case: case.clone(), comparison, rate: confirmation.rate }),
+            None => self.with_past(case, &pasts)?,
+        };
+        match confirmed {
+            Some(evidence) => self.pursue(dossier, evidence, symptom),
+            None => self.shelve(dossier),
+        }
+    }
+
+    fn resume(&mut self, unfinished: Cause, symptom: &Symptom) -> Result<()> {
+        let mut case = unfinished.finding.original.as_ref().unwrap_or(&unfinished.finding.minimal).case.clone();
+        self.restore_typed(&mut case);
+        let mut dossier = self.dossier(unfinished.finding.minimal.clone());
+        self.shared.causes().forget(&unfinished.path);
+        dossier.path = Some(unfinished.path);
+        match self.confirmed(&case, None)? {
+            Some(evidence) => self.pursue(dossier, evidence, Some(symptom)),
+            None => self.shelve(dossier),
+        }
+    }
+
+    /// Puts back what a stored file isn't trusted with.
+    fn restore_typed(&self, case: &mut Case) {
+        for (run, typed) in [&mut case.a, &mut case.b].into_iter().zip(&self.shared.keeping.sides) {
+            (run.side.build, run.side.unknown) = (typed.build.clone(), typed.unknown.clone());
+        }
+    }
+
+    fn dossier(&self, minimal: Evidence) -> Dossier<'a> {
+        let Shared { builds, keeping, start, comparisons, .. } = self.shared;
+        let origin = Origin {
+            pplfuzz: env!("CARGO_PKG_VERSION").into(),
+            seed: keeping.seed,
+            comparisons: comparisons.load(Ordering::Relaxed),
+            seconds: start.elapsed().as_secs_f64(),
+        };
+        let finding = Finding {
+            minimal,
+            loud: None,
+            original: None,
+            cause: String::new(),
+            fully_shrunk: false,
+            builds: builds.each_ref().map(|build| build.info().clone()),
+            two_builds: !builds[0].is_same(&builds[1]),
+            hardware: host::hardware(),
+            origin,
+            pieces: Vec::new(),
+            explanation: Explanation::default(),
+        };
+        let finished =
+            self.shared.causes().all().into_iter().filter(|cause| !cause.resumable).map(|cause| cause.path).collect();
+        Dossier { keeping, finding, path: None, finished }
+    }
+
+    fn confirmed(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Option<Evidence>> {
+        let confirmation = self.lab.confirm(case, like)?;
+        Ok(confirmation.hit.map(|comparison| Evidence { case: case.clone(), comparison, rate: confirmation.rate }))
+    }
+
+    /// When a fault shows only in a warm worker, the runs before it are part of its cause.
+    fn with_past(&mut self, case: &Case, pasts: &[Vec<Run>; 2]) -> Result<Option<Evidence>> {
+        let mut tried = case.clone();
+        for length in PRELUDE_LENGTHS {
+            let mut warm = case.clone();
+            for (run, past) in [&mut warm.a, &mut warm.b].into_iter().zip(pasts) {
+                let earlier = &past[past.len().saturating_sub(length)..];
+                run.prelude.splice(..0, earlier.iter().cloned());
+            }
+            if std::mem::replace(&mut tried, warm.clone()) == warm {
+                continue;
+            }
+            self.lab.restart();
+            let comparison = self.lab.compare(&warm, Care::Fresh)?;
+            if self.lab.is_finding(&warm, &comparison)? {
+                return self.confirmed(&warm, None);
+            }
+        }
+        Ok(None)
+    }
+
+    fn shelve(&mut self, mut dossier: Dossier) -> Result<()> {
+        dossier.finding.cause = causes::describe(&dossier.finding);
+        let findings = &self.shared.keeping.findings;
+        self.tell(Event::Unconfirmed(findings.save_unconfirmed(&dossier.finding, self.lab.setup())?));
+        dossier.path.filter(|path| !dossier.finished.contains(path)).map_or(Ok(()), |path| findings.remove(&path))
+    }
+
+    fn pursue(&mut self, mut dossier: Dossier, start: Evidence, symptom: Option<&Symptom>) -> Result<()> {
+        let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
+        dossier.save_case(self.lab, &start)?;
+        match self.complete(&mut dossier, start, twins.path()) {
+            Ok(true) => self.file(dossier, symptom),
+            Ok(false) => self.shelve(dossier),
+            Err(error) => {
+                // Whatever stopped us, the folder holds the best case so far.
+                let Dossier { path, finding, .. } = dossier;
+                path.into_iter().for_each(|path| {
+                    self.tell(Event::Found { path, finding: Box::new(finding.clone()), replaces: None })
+                });
+                Err(error)
+            }
+        }
+    }
+
+    /// Says whether a saved case showed its fault.
+    fn complete(&mut self, dossier: &mut Dossier, start: Evidence, twins: &Path) -> Result<bool> {
+        // Warm workers are far quicker, but what shows in them may owe something to their past.
+        let mut confirmed = None;
+        for isolated in [Some(false), Some(true), None] {
+            match isolated {
+                Some(isolated) => self.minimise(dossier, start.clone(), isolated, twins)?,
+                None => {
+                    (dossier.finding.loud, dossier.finding.original, dossier.finding.fully_shrunk) =
+                        (None, None, false);
+                    dossier.save_case(self.lab, &start)?;
+                }
+            }
+            confirmed = self.confirm_saved(dossier)?;
+            if confirmed.is_some() {
+                break;
+            }
+        }
+        let Some(Evidence { comparison, rate, .. }) = confirmed else { return Ok(false) };
+        (dossier.finding.minimal.comparison, dossier.finding.minimal.rate) = (comparison, rate);
+        if let Some(loud) = dossier.finding.loud.take() {
+            let case = padded(self.lab, &loud)?.case;
+            dossier.finding.loud = self.confirmed(&case, Some(&loud.comparison))?;
+        }
+
+        self.doing("explaining");
+        let time = self.shared.keeping.shrink_time.max(LEAST_EXPLAIN_TIME);
+        dossier.finding.explanation = explain::explain(self.lab, &dossier.finding.minimal, Instant::now() + time)?;
+        dossier.finding.pieces = self.lab.pieces(&dossier.finding.minimal.case.a)?;
+        let path = dossier.save(self.lab, None)?;
+        let tools: Option<Vec<&Path>> = self.shared.builds.iter().map(|build| Build::stock_tool(build)).collect();
+        if let Some(tools) = tools.filter(|_| dossier.finding.minimal.comparison.verdict != Verdict::Hang) {
+            self.doing("running the stock tool");
+            let output = engine::run_script(&path.join("repro.sh"), &tools, time, self.lab.setup())?;
+            dossier.save(self.lab, Some(&output))?;
+        }
+        Ok(true)
+    }
+
+    fn minimise(&mut self, dossier: &mut Dossier, start: Evidence, isolated: bool, twins: &Path) -> Result<()> {
+        let time = self.shared.keeping.shrink_time;
+        let (job, events, first_tokens) = (self.job, self.events, Size::of(&start.case).tokens);
+        let mut last_saved = Instant::now();
+        self.doing(&format!("shrinking {first_tokens} tokens"));
+        let mut on_improved = |lab: &mut Lab, best: &Evidence| {
+            let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);
+            let _ = events.send(Event::Busy { job, with: Some(task) });
+            // A twin is saved only together with the case on the user's model.
+            if last_saved.elapsed() >= CHECKPOINT_PERIOD && !matches!(best.case.a.model, Model::Twin(_)) {
+                dossier.save_case(lab, best)?;
+                last_saved = Instant::now();
+            }
+            Ok(())
+        };
+        let mut minimiser = Minimiser::new(self.lab, start, isolated, Instant::now() + time, &mut on_improved);
+        let (mut original, mut loud) = (None, None);
+        let finished = (|| {
+            let mut finished = minimiser.shrink()?;
+            original = minimiser.move_to_twin(twins)?;
+            if original.is_some() {
+                finished = minimiser.shrink()?;
+            }
+            loud = minimiser.loud(Instant::now() + (time / 4).max(LEAST_EXPLAIN_TIME))?;
+            Ok::<bool, Error>(finished)
+        })();
+        let best = minimiser.best;
+        dossier.finding.original = original.map(|original| padded(self.lab, &original)).transpose()?;
+        (dossier.finding.loud, dossier.finding.fully_shrunk) = (loud, matches!(finished, Ok(true)));
+        dossier.save_case(self.lab, &best)?;
+        finished.map(drop)
+    }
+
+    /// The saved files are the truth, so they are what is run.
+    fn confirm_saved(&mut self, dossier: &Dossier) -> Result<Option<Evidence>> {
+        self.doing("confirming the saved case");
+        let Some(path) = &dossier.path else { return Ok(None) };
+        let meant = &dossier.finding.minimal;
+        let allow_env = meant.case.runs().flat_map(|run| run.side.variables.keys().cloned()).collect();
+        // Another run that shares the folder may have replaced it with its own smaller finding of the same cause.
+        let mut case = match store::load(path, &LoadOptions { allow_env, ..LoadOptions::default() }, self.lab.setup()) {
+            Err(_) if !path.exists() => meant.case.clone(),
+            loaded => loaded?.minimal.case,
+        };
+        (case.a.side.unknown, case.b.side.unknown) =
+            (meant.case.a.side.unknown.clone(), meant.case.b.side.unknown.clone());
+        self.confirmed(&case, Some(&meant.comparison))
+    }
+
+    /// Keeps the smaller of this finding and any other with its cause.
+    fn file(&mut self, dossier: Dossier, symptom: Option<&Symptom>) -> Result<()> {
+        let Dossier { path: Some(path), finding, keeping, .. } = dossier else { return Ok(()) };
+        let mut causes = self.shared.causes();
+        // What the user asked to have shrunk is kept, whatever else is known.
+        let other = causes.twin_of(&finding).filter(|_| symptom.is_some());
+        let is_better = |other: &Cause| {
+            !other.resumable && Size::of(&other.finding.minimal.case) <= Size::of(&finding.minimal.case)
+        };
+        if let Some(better) = other.clone().filter(is_better) {
+            if better.path != path && causes.all().iter().all(|cause| cause.path != path) {
+                keeping.findings.remove(&path)?;
+            }
+            causes.meet(&better.path, symptom);
+            self.tell(Event::Repeated { path: better.path, finding: better.finding });
+            return Ok(());
+        }
+        let replaces = other.map(|other| other.path).filter(|other| *other != path);
+        replaces.as_ref().map(|larger| keeping.findings.remove(larger)).transpose()?;
+        causes.insert(path.clone(), finding.clone(), replaces.as_ref(), symptom);
+        self.tell(Event::Found { path, finding: Box::new(finding), replaces });
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! `pplfuzz fuzz`
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum};
+
+use super::Common;
+use super::progress::{KeepArguments, Progress};
+use super::sides::{self, SideArguments, Sides};
+use crate::campaign::{self, Guidance, Search};
+use crate::case::{Expect, Knob, Relation, limits};
+use crate::error::{Exit, Result, bad_input};
+use crate::model::families;
+use crate::mutate::Space;
+use crate::store::Corpus;
+use crate::terminal::{self, note};
+
+const DEFAULT_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    sides: SideArguments,
+    /// A text to draw on, beside the built-in seeds
+    #[arg(short, long = "file", value_name = "TEXT")]
+    files: Vec<PathBuf>,
+    /// Without --b, the relations to run [default: all whose knobs aren't pinned]
+    #[arg(long, value_name = "RELATION,...", value_delimiter = ',', conflicts_with = "b")]
+    vary: Vec<Relation>,
+    /// Without -m, the model families to generate [default: all]
+    #[arg(long, value_name = "FAMILY,...", value_delimiter = ',', conflicts_with = "model")]
+    family: Vec<String>,
+    /// How long to search, as in 90s or 8h [default: 60s, or no limit with --runs]
+    #[arg(long, value_parser = super::progress::duration)]
+    time: Option<Duration>,
+    /// Stop after this many comparisons
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    runs: Option<u64>,
+    /// Stop after this many findings
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    max_findings: u32,
+    /// The most tokens that one run decodes
+    #[arg(long, value_name = "N", default_value_t = 8192)]
+    #[arg(value_parser = clap::value_parser!(u32).range(3..=i64::from(limits::MAX_CHUNK_TOKENS)))]
+    max_tokens: u32,
+    /// With --runs and one job, the same seed gives the same cases [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Comparisons to run at once [default: what the cores, memory and devices hold]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    jobs: Option<u32>,
+    /// Run part K, from 1, of a campaign split N ways; no two parts share a case
+    #[arg(long, value_name = "K/N", default_value = "1/1", value_parser = shard)]
+    shard: (u64, u64),
+    /// Start from this corpus, and add to it
+    #[arg(long, value_name = "DIR")]
+    corpus: Option<PathBuf>,
+    /// Write one line of JSON for each comparison to this file
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Parts of the guidance to do without, to measure them
+    #[arg(long, value_name = "PART,...", value_enum, value_delimiter = ',', hide_short_help = true)]
+    without: Vec<Guidance>,
+    #[command(flatten)]
+    keep: KeepArguments,
+    #[command(flatten)]
+    common: Common,
+}
+
+fn shard(text: &str) -> Result<(u64, u64), String> {
+    let numbers = text.split_once('/').and_then(|(k, n)| Some((k.parse::<u64>().ok()?, n.parse::<u64>().ok()?)));
+    let valid = numbers.filter(|(k, n)| (1..=*n).contains(k) && *n <= 100_000);
+    valid.map(|(k, n)| (k - 1, n)).ok_or_else(|| "write K/N, with K from 1 to N and N up to 100000".into())
+}
+
+pub fn run(arguments: Arguments) -> Result<Exit> {
+    let start = Instant::now();
+    let setup = arguments.common.setup()?;
+    let mut texts = arguments.files.iter().map(|path| sides::read_text(path)).collect::<Result<Vec<_>>>()?;
+    if let Some(unknown) = arguments.family.iter().find(|name| !families().contains(&name.as_str())) {
+        bad_input!("there is no family {unknown}; the families are {}", families().join(", "));
+    }
+    let Sides { builds, sides, models, chunk_bound } = arguments.sides.open(&setup)?;
+    let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expect.unwrap_or(Expect::Identical));
+    let pinned_chunk = sides[0].knobs.count(Knob::Chunk).filter(|_| sides[0].knobs.is_set(Knob::Chunk));
+    if let Some(chunk) = pinned_chunk.filter(|chunk| *chunk > arguments.max_tokens) {
+        bad_input!("-c {chunk} is over --max-tokens {}; raise that", arguments.max_tokens);
+    }
+    let mut space = Space::new(sides.clone(), expect, &campaign::abilities(&builds), arguments.max_tokens, chunk_bound);
+    if let Some((relation, obstacle)) =
+        arguments.vary.iter().find_map(|relation| Some((relation, space.obstacle(*relation)?)))
+    {
+        bad_input!("can't vary {relation}: {obstacle}");
+    }
+    space.relations.retain(|relation| arguments.vary.is_empty() || arguments.vary.contains(relation));
+    if expect.is_some() && sides[0] == sides[1] && models.as_ref().is_none_or(|[a, b]| a == b) {
+        note!("the sides are equal, so this checks only that a run repeats");
+    }
+
+    let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
+    let keeping = arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?;
+    let corpus = arguments.corpus.as_deref().map(Corpus::open).transpose()?;
+    texts.extend(corpus.as_ref().map(Corpus::texts).transpose()?.unwrap_or_default());
+    let facts = models.as_ref().map(|[a, _]| setup.models.facts(a)).transpose()?;
+    let chosen = |name: &&str| {
+        models.is_none() && (arguments.family.is_empty() || arguments.family.iter().any(|each| each == name))
+    };
+    let search = Search {
+        families: families().into_iter().filter(chosen).map(String::from).collect(),
+        jobs: arguments
+            .jobs
+            .unwrap_or_else(|| campaign::default_jobs(&builds, &sides, facts.as_ref(), arguments.max_tokens)),
+        time: arguments.time.or(arguments.runs.is_none().then_some(DEFAULT_TIME)),
+        runs: arguments.runs,
+        shard: arguments.shard,
+        guidance: Guidance::value_variants().iter().copied().filter(|part| !arguments.without.contains(part)).collect(),
+        space,
+        models,
+        texts,
+        corpus,
+    };
+
+    let mut progress =
+        Progress::new(&keeping, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
+    terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
+    let ending = campaign::fuzz(builds, &search, &keeping, start, &mut |event| progress.observe(event));
+    progress.finish(ending)
+}

@@ -1,0 +1,85 @@
+//! `pplfuzz shrink`
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::Args;
+
+use super::Common;
+use super::compare::require_compared;
+use super::progress::{KeepArguments, Progress};
+use super::sides::SideArguments;
+use super::stored::{self, BuildOptions};
+use crate::campaign::{self, Event, Record};
+use crate::error::{Exit, Result, bad_input};
+use crate::lab::{Care, Lab};
+use crate::terminal::note;
+
+/// Runs of a case that the user gave, before it counts as clean.
+const GIVEN_RUNS: u32 = 3;
+const RISK: f64 = 0.01;
+
+#[derive(Debug, Args)]
+pub struct Arguments {
+    /// A finding's folder, finding.json or zip. Or give the arguments of `compare`
+    #[arg(conflicts_with_all = ["file", "a", "b", "flags"], required_unless_present = "file")]
+    finding: Option<PathBuf>,
+    /// The text
+    #[arg(short, long, value_name = "TEXT")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    sides: SideArguments,
+    #[command(flatten)]
+    builds: BuildOptions,
+    #[command(flatten)]
+    keep: KeepArguments,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn run(arguments: Arguments) -> Result<Exit> {
+    let start = Instant::now();
+    let setup = arguments.common.setup()?;
+    let (case, builds, runs) = match (&arguments.finding, &arguments.file) {
+        (Some(path), _) => {
+            let mut finding = arguments.builds.trust.load(path, arguments.sides.model.as_deref(), &setup)?;
+            let builds = arguments.builds.builds(path, &finding, &setup)?;
+            stored::relabel(&mut finding, &builds);
+            let runs = finding.minimal.rate.repeats(RISK);
+            (finding.original.unwrap_or(finding.minimal).case, builds, runs)
+        }
+        (None, Some(text)) => {
+            let (case, builds) = arguments.sides.case(text, &setup)?;
+            (case, builds, GIVEN_RUNS)
+        }
+        (None, None) => bad_input!("name a finding, or a text with -f"),
+    };
+
+    let keeping = arguments.keep.open(0, usize::MAX, [case.a.side.clone(), case.b.side.clone()])?;
+    let mut progress = Progress::new(&keeping, &builds, start, arguments.common.json);
+
+    let mut lab = Lab::new(builds.clone())?;
+    for _ in 0..runs {
+        lab.restart();
+        let comparison = lab.compare(&case, Care::Fresh)?;
+        require_compared(&comparison)?;
+        progress.observe(Some(Event::Compared(Box::new(Record::new(
+            &case,
+            &lab.facts(&case.a.model)?,
+            &comparison,
+            start.elapsed(),
+        )))));
+        if lab.is_finding(&case, &comparison)? {
+            drop(lab);
+            let ending =
+                campaign::shrink(builds, &case, &comparison, &keeping, start, &mut |event| progress.observe(event));
+            return progress.finish(ending);
+        }
+        if comparison.shared {
+            note!("both sides fail alike, which is no difference between them");
+            return progress.finish(Ok(())).map(|_| Exit::NothingCompared);
+        }
+    }
+    note!("the case meets its expectation ({}), so there is nothing to shrink", case.expect);
+    progress.finish(Ok(()))
+}

@@ -1,0 +1,176 @@
+//! Draws the knobs that both sides share. `Space::side` then puts the pins over them.
+
+use rand::Rng;
+use rand::seq::IndexedRandom;
+
+use super::numbers::{self, Length};
+use super::{Order, Space};
+use crate::case::{Draw, Knob, Knobs, Model, Relation};
+
+const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
+/// Tensors that people move with `-ot`.
+const TENSOR_PATTERNS: &[&str] =
+    &["exps", "ffn_", "attn_", "ffn_down", "attn_(k|v)", "blk\\.0\\.", "blk\\.1\\.", "output", "ssm_"];
+
+pub fn draw(space: &Space, order: Order, random: &mut impl Rng) -> Knobs {
+    let mut knobs = Knobs::default();
+    batching(space, order, &mut knobs, random);
+    threads(space, order, &mut knobs, random);
+    Knob::ALL.iter().for_each(|knob| sometimes(*knob, &mut knobs, random));
+    // Most kernels, and every kernel of some backends, take one type for both caches.
+    if random.random_ratio(3, 4) {
+        let same = knobs.get(Knob::CacheK).map(String::from);
+        knobs.put(Knob::CacheV, same.as_deref());
+    }
+    placement(space, order, &mut knobs, random);
+    knobs
+}
+
+pub fn vary(space: &Space, order: Order, parent: &Knobs, random: &mut impl Rng) -> Knobs {
+    let mut knobs = parent.clone();
+    let fresh = draw(space, order, random);
+    let everything_is_resized = Length::of_chunk(parent.batching().chunk) != order.length || random.random_ratio(1, 4);
+    for &knob in Knob::ALL {
+        let redrawn = match knob.spec().draw {
+            Draw::Never => true,
+            // The number of sequences lives in -b and -c together.
+            Draw::Batching => everything_is_resized || (knob == Knob::Ubatch && random.random_ratio(1, 3)),
+            // A split needs its devices.
+            Draw::Placement => space.abilities.gpus.is_empty(),
+            Draw::Threads | Draw::Sometimes { .. } => random.random_ratio(1, 5),
+        };
+        match fresh.iter().find(|(drawn, _)| *drawn == knob) {
+            Some((_, value)) if redrawn => knobs.set(knob, value),
+            None if redrawn => knobs.unset(knob),
+            _ => {}
+        }
+    }
+    knobs
+}
+
+fn sometimes(knob: Knob, knobs: &mut Knobs, random: &mut impl Rng) {
+    if let Draw::Sometimes { percent, values } = knob.spec().draw {
+        knobs.put(
+            knob,
+            if random.random_ratio(percent, 100) { values.choose(random).copied() } else { knob.simplest() },
+        );
+    }
+}
+
+fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
+    let (least, most) = order.length.range();
+    let most = most.min(space.max_chunk).min(order.facts.trained_context.max(512)).max(3);
+    let least = least.min(most);
+    let mut chunk = numbers::boundary(least, most, random);
+    let ubatch = space
+        .pin(Knob::Ubatch)
+        .unwrap_or_else(|| if random.random_ratio(1, 4) { 512 } else { numbers::ubatch(chunk, random) });
+    if random.random_ratio(1, 3) {
+        let step = space.pin(Knob::Batch).filter(|_| random.random_bool(0.5)).unwrap_or(ubatch);
+        chunk = numbers::near_multiple(step, chunk, random).clamp(least, most);
+    }
+    let chunk = space.pin(Knob::Chunk).unwrap_or(chunk);
+
+    let wants_several = match order.relation {
+        Relation::Neighbour | Relation::Sequences | Relation::UnifiedCache => true,
+        relation if relation == Relation::Sync || relation.is_route() => false,
+        _ => random.random_ratio(1, 4),
+    };
+    // Many chunks are drawn only where they are short.
+    let room = (space.max_tokens.min(order.length.range().1.saturating_mul(2).max(256)) / chunk).max(2);
+    let room = room.min((space.max_tokens / chunk).max(1));
+    let sequences = if wants_several { SEQUENCES.choose(random).map_or(2, |count| room.min(*count)) } else { 1 };
+    let smaller_batch = !wants_several && order.relation != Relation::Sync && random.random_ratio(1, 5);
+    let batch = if smaller_batch { numbers::boundary(1, chunk, random) } else { chunk * sequences };
+    let batch = space.pin(Knob::Batch).unwrap_or(batch);
+    let sequences = (batch / chunk).max(1);
+    let chunks = match random.random_range(0..10u32) {
+        0 => sequences + 1,
+        1 => sequences * 2,
+        2 if sequences > 2 => sequences - 1,
+        _ => sequences,
+    };
+    knobs.set(Knob::Chunk, chunk);
+    knobs.set(Knob::Batch, batch);
+    knobs.put(Knob::Ubatch, Some(&ubatch.to_string()));
+    knobs.set(Knob::Chunks, chunks.min(room));
+}
+
+fn threads(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
+    let cores = space.abilities.cores;
+    let usual = if super::is_small(order.facts) { 1 } else { cores };
+    knobs.set(Knob::Threads, if random.random_ratio(1, 6) { numbers::threads(cores, random) } else { usual });
+    if random.random_ratio(1, 20) {
+        knobs.set(Knob::BatchThreads, numbers::threads(cores, random));
+    }
+}
+
+/// Mostly the default, with everything on the devices, unless the relation is about placement itself.
+fn placement(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
+    use Relation::{Offload, Override, Split};
+    if space.abilities.gpus.is_empty() {
+        return;
+    }
+    // Older builds offload nothing by default. A user's model may not fit, so there the default stands.
+    if matches!(order.models[0], Model::Generated(_)) {
+        knobs.set(Knob::GpuLayers, 999);
+    }
+    match random.random_range(0..20u32) {
+        _ if matches!(order.relation, Relation::Device | Offload | Override | Split) => {}
+        0 | 1 => offload(space, order, knobs, random),
+        2 => move_tensors(space, order, knobs, random),
+        3..6 => split(space, knobs, random),
+        _ => {}
+    }
+}
+
+fn set_free(space: &Space, knobs: &mut Knobs, knob: Knob, value: impl ToString) {
+    if space.is_free(knob) {
+        knobs.set(knob, value);
+    }
+}
+
+/// Leaves part of the work on the CPU.
+pub fn offload(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
+    if random.random_ratio(2, 3) {
+        set_free(space, knobs, Knob::GpuLayers, random.random_range(0..=order.facts.layers));
+    }
+    for knob in [Knob::NoCacheOffload, Knob::NoOpOffload, Knob::NoHost] {
+        if random.random_ratio(1, 4) {
+            set_free(space, knobs, knob, "on");
+        }
+    }
+}
+
+pub fn move_tensors(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
+    match random.random_range(0..4u32) {
+        0 if order.facts.experts > 0 => set_free(space, knobs, Knob::CpuExperts, "on"),
+        1 if order.facts.experts > 0 => {
+            set_free(space, knobs, Knob::CpuExpertLayers, random.random_range(1..=order.facts.layers.max(1)));
+        }
+        _ => {
+            let other_device = space.abilities.gpus.iter().skip(1).next_back().filter(|_| random.random_bool(0.5));
+            let pattern = TENSOR_PATTERNS.choose(random).unwrap_or(&"");
+            set_free(
+                space,
+                knobs,
+                Knob::OverrideTensor,
+                format!("{pattern}={}", other_device.map_or("CPU", String::as_str)),
+            );
+        }
+    }
+}
+
+pub fn split(space: &Space, knobs: &mut Knobs, random: &mut impl Rng) {
+    let Some((devices, is_virtual)) = space.split_devices() else { return };
+    if is_virtual {
+        knobs.set(Knob::CudaDevices, devices);
+    }
+    if random.random_ratio(1, 6) {
+        set_free(space, knobs, Knob::SplitMode, "none");
+        return set_free(space, knobs, Knob::MainGpu, random.random_range(1..devices as u32));
+    }
+    let certain = random.random_range(0..devices as u32);
+    let shares = (0..devices as u32).map(|device| random.random_range(u32::from(device == certain)..4).to_string());
+    set_free(space, knobs, Knob::TensorSplit, shares.collect::<Vec<_>>().join(","));
+}

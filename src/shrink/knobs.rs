@@ -1,0 +1,145 @@
+//! Passes that simplify the model, the knobs, the sides' difference and the route.
+
+use super::Shrinker;
+use super::text::plain_text;
+use crate::case::{Case, Kind, Knob, Model, Route, Run};
+use crate::error::Result;
+use crate::model::{Recipe, WeightType, families};
+
+pub fn simpler_model(shrinker: &mut Shrinker) -> Result<()> {
+    // The earliest family that shows the fault is what makes two findings of one bug alike.
+    if let Some(recipe) = shrinker.best.recipe().cloned() {
+        let earlier =
+            families().into_iter().take_while(|family| *family != recipe.family).chain([recipe.family.as_str()]);
+        let defaults =
+            earlier.flat_map(|family| [WeightType::F32, recipe.weights].map(|weights| Recipe::new(family, weights, 0)));
+        let defaults =
+            defaults.flatten().map(|default| Recipe { pre_tokenizer: recipe.pre_tokenizer.clone(), ..default });
+        shrinker.attempt_any(
+            defaults.map(|default| on_model(&shrinker.best, &Model::Generated(default))).collect::<Vec<_>>(),
+        )?;
+    }
+    // Candidates come boldest first, and those that failed are likely to fail again, so each round starts near where
+    // the last one succeeded. The shrinker's fixed point makes up for what that passes over.
+    let mut passed_over = 0;
+    'rounds: while let Some(recipe) = shrinker.best.recipe().cloned() {
+        for (index, simpler) in recipe.simpler().into_iter().enumerate().skip(passed_over) {
+            if shrinker.attempt(on_model(&shrinker.best, &Model::Generated(simpler)))? {
+                passed_over = index.saturating_sub(2);
+                continue 'rounds;
+            }
+        }
+        break;
+    }
+    Ok(())
+}
+
+/// Another model may make fewer tokens of the same text, so short texts get some to spare.
+pub fn on_model(case: &Case, model: &Model) -> Case {
+    case.with_model(model).edited(|run| {
+        let enough = 2 * case.a.batching().tokens() as usize + 16;
+        if run.text.len() < enough {
+            run.text = [&run.text[..], b" ", &plain_text(enough)].concat().into();
+        }
+    })
+}
+
+/// The runs that an edit applies to.
+#[derive(Clone, Copy)]
+enum Runs {
+    All,
+    A,
+    B,
+}
+
+fn edited(case: &Case, runs: Runs, edit: impl Fn(&mut Run)) -> Case {
+    let all = case.edited(edit);
+    match runs {
+        Runs::All => all,
+        Runs::A => Case { a: all.a, ..case.clone() },
+        Runs::B => Case { b: all.b, ..case.clone() },
+    }
+}
+
+fn reset(run: &mut Run, knob: Knob) {
+    let batching = run.batching();
+    match knob {
+        Knob::Chunk | Knob::Chunks => {}
+        Knob::Batch => run.side.knobs.set(knob, batching.chunk * batching.sequences),
+        _ => run.side.knobs.put(knob, knob.simplest()),
+    }
+}
+
+pub fn simpler_knobs(shrinker: &mut Shrinker) -> Result<()> {
+    let differing = shrinker.best.a.side.knobs.differences(&shrinker.best.b.side.knobs);
+    let shared = || Knob::ALL.iter().copied().filter(|knob| !differing.contains(knob));
+    // Most faults need few of the shared knobs, so try dropping them all, and then the two that often must match.
+    shrinker.attempt(shrinker.best.edited(|run| shared().for_each(|knob| reset(run, knob))))?;
+    for value in ["f16", "f32", "q8_0"] {
+        shrinker.attempt(shrinker.best.with_knob(Knob::CacheK, Some(value)).with_knob(Knob::CacheV, Some(value)))?;
+    }
+    for &knob in Knob::ALL.iter().filter(|knob| !matches!(knob, Knob::Chunk | Knob::Chunks)) {
+        if shrinker.attempt(shrinker.best.edited(|run| reset(run, knob)))? {
+            continue;
+        }
+        let [a, b] = [&shrinker.best.a, &shrinker.best.b].map(|run| run.side.knobs.get(knob).map(String::from));
+        if a == b || shrinker.attempt_any([&a, &b].map(|value| shrinker.best.with_knob(knob, value.as_deref())))? {
+            simpler_value(shrinker, knob, Runs::All)?;
+        } else {
+            simpler_value(shrinker, knob, Runs::A)?;
+            simpler_value(shrinker, knob, Runs::B)?;
+        }
+    }
+    let names: Vec<String> = shrinker.best.runs().flat_map(|run| run.side.variables.keys().cloned()).collect();
+    for name in names {
+        shrinker.attempt(shrinker.best.edited(|run| drop(run.side.variables.remove(&name))))?;
+    }
+    shrinker.attempt(shrinker.best.edited(|run| run.side.unknown.clear())).map(drop)
+}
+
+fn simpler_value(shrinker: &mut Shrinker, knob: Knob, runs: Runs) -> Result<()> {
+    let own = if matches!(runs, Runs::B) { &shrinker.best.b } else { &shrinker.best.a };
+    let Some(value) = own.side.knobs.get(knob).filter(|_| own.side.knobs.is_set(knob)).map(String::from) else {
+        return Ok(());
+    };
+    if shrinker.attempt(edited(&shrinker.best, runs, |run| reset(run, knob)))? {
+        return Ok(());
+    }
+    let with = |case: &Case, value: &str| edited(case, runs, |run| run.side.knobs.set(knob, value));
+    match knob.spec().kind {
+        Kind::Count { min, .. } => {
+            shrinker.descend(min, value.parse().unwrap_or(min), |best, count| vec![with(best, &count.to_string())])
+        }
+        Kind::Choice(choices) => {
+            let earlier = choices.iter().take_while(|choice| **choice != value);
+            shrinker.attempt_any(earlier.map(|choice| with(&shrinker.best, choice)).collect::<Vec<_>>()).map(drop)
+        }
+        Kind::List { accumulates: true } => {
+            let items: Vec<&str> = value.split(',').collect();
+            let without = |index: usize| [&items[..index], &items[index + 1..]].concat().join(",");
+            let shorter = (0..items.len()).map(without).filter(|list| !list.is_empty());
+            shrinker.attempt_any(shorter.map(|list| with(&shrinker.best, &list)).collect::<Vec<_>>()).map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn simpler_route(shrinker: &mut Shrinker) -> Result<()> {
+    let with_route = |case: &Case, route: Route| Case { b: Run { route, ..case.b.clone() }, ..case.clone() };
+    shrinker.attempt(with_route(&shrinker.best, Route::Plain))?;
+    if let Route::Pieces { sizes } = shrinker.best.b.route.clone() {
+        let fewer =
+            sizes.iter().map(|size| vec![*size]).chain([sizes[1..].to_vec(), sizes[..sizes.len() - 1].to_vec()]);
+        let fewer = fewer.filter(|sizes| !sizes.is_empty());
+        shrinker
+            .attempt_any(fewer.map(|sizes| with_route(&shrinker.best, Route::Pieces { sizes })).collect::<Vec<_>>())?;
+    }
+    for (index, known) in shrinker.best.b.route.numbers().into_iter().enumerate() {
+        shrinker.descend(1, known, |best, value| {
+            let mut route = best.b.route.clone();
+            *route.numbers_mut()[index] = value;
+            vec![with_route(best, route)]
+        })?;
+    }
+    Ok(())
+}

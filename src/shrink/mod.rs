@@ -1,0 +1,157 @@
+//! Makes a case smaller for as long as its fault shows. It does no I/O: an [`Oracle`] runs the candidates.
+
+mod knobs;
+mod size;
+mod text;
+mod tokens;
+
+use std::collections::HashSet;
+
+pub use knobs::on_model;
+pub use size::Size;
+pub use text::padded;
+pub use tokens::lengthened;
+
+use crate::case::{Case, Run, fingerprint, rules};
+use crate::error::Result;
+use crate::lab::Rate;
+
+/// The chance, with a flaky fault, of passing over a good candidate.
+const RISK: f64 = 0.03;
+/// A step that makes the fault this many times rarer is undone.
+const MUCH_RARER: f64 = 3.0;
+
+/// One run of a candidate in which the fault showed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hit {
+    /// The token of the text, from 0, at which it was loudest.
+    pub focus: Option<usize>,
+}
+
+pub trait Oracle {
+    /// Runs the case once. It may correct the case's expectation, which can depend on its model.
+    fn run(&mut self, case: &mut Case) -> Result<Option<Hit>>;
+
+    /// The offset at which each token of the run's text ends; empty where that can't be told.
+    fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>>;
+
+    /// The case whose hit came last is the best so far.
+    fn improved(&mut self, case: &Case, rate: Rate) -> Result<()>;
+
+    fn is_out_of_time(&self) -> bool;
+}
+
+pub struct Shrunk {
+    pub case: Case,
+    pub rate: Rate,
+    /// Whether a fixed point was reached in time.
+    pub finished: bool,
+}
+
+struct Shrinker<'a> {
+    oracle: &'a mut dyn Oracle,
+    best: Case,
+    size: Size,
+    rate: Rate,
+    /// The share of runs that hit at the start, which steps are held against.
+    first_share: f64,
+    focus: Option<usize>,
+    tried: HashSet<u64>,
+}
+
+/// `rate` is how often the fault showed in `case`, whose runs must all have `--chunks` set.
+pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Result<Shrunk> {
+    let (size, tried) = (Size::of(&case), HashSet::new());
+    let mut shrinker = Shrinker { oracle, best: case, size, rate, first_share: rate.share(), focus: hit.focus, tried };
+    // Passes that make every later run cheaper come first.
+    let passes = [
+        tokens::drop_preludes,
+        tokens::fewer_chunks,
+        text::cut_tails,
+        tokens::shorter_chunks,
+        tokens::fewer_sequences,
+        knobs::simpler_model,
+        knobs::simpler_knobs,
+        knobs::simpler_route,
+        text::cut_tails,
+        text::make_plain,
+    ];
+    loop {
+        let before = shrinker.size.clone();
+        passes.iter().try_for_each(|pass| pass(&mut shrinker))?;
+        let finished = !shrinker.oracle.is_out_of_time();
+        if shrinker.size == before || !finished {
+            return Ok(Shrunk { case: shrinker.best, rate: shrinker.rate, finished });
+        }
+        // A flaky fault's misses may have been bad luck.
+        if shrinker.rate.is_flaky() {
+            shrinker.tried.clear();
+        }
+    }
+}
+
+impl Shrinker<'_> {
+    /// Takes the candidate if it is smaller, of the same relation, and shows the fault about as often.
+    fn attempt(&mut self, mut candidate: Case) -> Result<bool> {
+        let differences = |case: &Case| case.a.side.knobs.differences(&case.b.side.knobs);
+        let aligned = rules::align(&mut candidate);
+        let (size, allowed) = (Size::of(&candidate), differences(&self.best));
+        let worthwhile =
+            aligned && size < self.size && differences(&candidate).iter().all(|knob| allowed.contains(knob));
+        if !worthwhile || self.oracle.is_out_of_time() || !self.tried.insert(fingerprint(&candidate)) {
+            return Ok(false);
+        }
+        let Some((hit, rate)) = self.measure(&mut candidate)? else { return Ok(false) };
+        self.oracle.improved(&candidate, rate)?;
+        (self.best, self.size, self.focus) = (candidate, size, hit.focus);
+        // Pooling steadies the estimate that sets the number of repeats.
+        if self.rate.is_flaky() {
+            self.rate = Rate { hits: self.rate.hits / 2 + rate.hits, runs: self.rate.runs.div_ceil(2) + rate.runs };
+        }
+        Ok(true)
+    }
+
+    fn measure(&mut self, candidate: &mut Case) -> Result<Option<(Hit, Rate)>> {
+        let repeats = self.rate.repeats(RISK);
+        let (mut rate, mut last) = (Rate::default(), None);
+        // After a first hit a flaky fault gets as many runs again, to tell its rate.
+        while rate.runs < repeats * if last.is_some() { 2 } else { 1 } && !self.oracle.is_out_of_time() {
+            let hit = self.oracle.run(candidate)?;
+            rate.record(hit.is_some());
+            last = hit.or(last);
+            if !self.rate.is_flaky() {
+                break;
+            }
+        }
+        Ok(last.filter(|_| rate.share() * MUCH_RARER >= self.first_share).map(|hit| (hit, rate)))
+    }
+
+    fn attempt_any(&mut self, candidates: impl IntoIterator<Item = Case>) -> Result<bool> {
+        for candidate in candidates {
+            if self.attempt(candidate)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Looks for the smallest number from `least` to below `known` for which one of `make`'s candidates is taken.
+    /// It doubles up from the bottom, where runs are cheap and most answers lie, and then bisects.
+    fn descend(&mut self, least: u32, mut known: u32, make: impl Fn(&Case, u32) -> Vec<Case>) -> Result<()> {
+        let mut untried = least;
+        let mut stride = 1;
+        while untried < known {
+            let value = (untried + stride - 1).min(untried + (known - untried) / 2);
+            if self.attempt_any(make(&self.best, value))? {
+                known = value;
+            } else {
+                untried = value + 1;
+                stride = stride.saturating_mul(2);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,149 @@
+//! The shrinker against made-up faults, on a tokenizer that makes a token of each byte.
+
+use proptest::prelude::*;
+use rand::{Rng, SeedableRng};
+
+use super::text::plain_text;
+use super::*;
+use crate::case::{Expect, Knob, Model, Relation, Side, Text};
+use crate::model::{Recipe, WeightType};
+use crate::mutate::{Random, arbitrary_case};
+
+struct Fault<F> {
+    shows: F,
+    sizes: Vec<Size>,
+}
+
+impl<F: FnMut(&Case) -> Option<Hit>> Oracle for Fault<F> {
+    fn run(&mut self, case: &mut Case) -> Result<Option<Hit>> {
+        let runnable = case.runs().all(|run| {
+            let batching = run.batching();
+            run.text.len() as u64 >= batching.tokens() && run.route.fits(batching.chunk, batching.batch)
+        });
+        Ok(if runnable { (self.shows)(case) } else { None })
+    }
+
+    fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
+        Ok((1..=run.text.len()).collect())
+    }
+
+    fn improved(&mut self, case: &Case, _: Rate) -> Result<()> {
+        self.sizes.push(Size::of(case));
+        Ok(())
+    }
+
+    fn is_out_of_time(&self) -> bool {
+        false
+    }
+}
+
+const STEADY: Rate = Rate { hits: 5, runs: 5 };
+
+fn shrunk(case: Case, rate: Rate, mut shows: impl FnMut(&Case) -> Option<Hit>) -> Case {
+    let hit = shows(&case).unwrap_or_default();
+    let mut fault = Fault { shows, sizes: vec![Size::of(&case)] };
+    let shrunk = shrink(case, rate, hit, &mut fault).unwrap();
+    assert!(shrunk.finished);
+    assert!(fault.sizes.is_sorted_by(|earlier, later| earlier > later), "a step grew the case");
+    shrunk.case
+}
+
+fn when(condition: bool) -> Option<Hit> {
+    condition.then(Hit::default)
+}
+
+fn case(a: &str, b: &str, text: Text) -> Case {
+    let model = Model::Generated(Recipe::new("gemma3", WeightType::Q8_0, 0).unwrap());
+    let [a, b] = [a, b].map(|own| {
+        let line = format!("-c 900 -b 2700 --chunks 5 -ub 37 -t 5 -fa on -ctk q8_0 -kvu --swa-full {own}");
+        Run::new(model.clone(), Side::parse(&line).unwrap().side, text.clone())
+    });
+    Case { a, b, relation: Relation::Given, expect: Expect::Identical }
+}
+
+fn odd_text() -> Text {
+    "{42} É!\t".repeat(600).as_str().into()
+}
+
+#[test]
+fn a_fault_with_thresholds_is_shrunk_to_them() {
+    let start = case("-t 2", "-t 32 --no-repack", odd_text());
+    let small = shrunk(start, STEADY, |case| {
+        when(case.chunk_tokens() > 257 && case.b.side.knobs.threads() >= 8 && case.a.side.knobs.threads() < 8)
+    });
+    assert_eq!(small.a.side.to_string(), "-c 258 -b 258 --chunks 1 -t 1 -fa off");
+    assert_eq!(small.b.side.to_string(), "-c 258 -b 258 --chunks 1 -t 8 -fa off");
+    assert_eq!(small.a.text, plain_text(258));
+    assert_eq!(small.recipe().map(|recipe| (recipe.family.as_str(), recipe.weights)), Some(("llama", WeightType::F32)));
+}
+
+#[test]
+fn a_fault_on_one_token_keeps_that_token_alone() {
+    let mut text = odd_text().to_vec();
+    text[3 * 900 + 700] = b'@';
+    let small = shrunk(case("", "", text.into()), STEADY, |case| {
+        let batching = case.a.batching();
+        let is_scored =
+            |at: &usize| (batching.first_scored()..batching.chunk - 1).contains(&(*at as u32 % batching.chunk));
+        (0..batching.tokens() as usize)
+            .filter(is_scored)
+            .find(|at| case.a.text[*at] == b'@')
+            .map(|at| Hit { focus: Some(at) })
+    });
+    assert_eq!((small.chunk_tokens(), small.a.text.len(), small.a.text[1]), (3, 3, b'@'));
+}
+
+#[test]
+fn ubatches_shrink_along_with_the_chunk() {
+    let second_ubatch_is_scored = |run: &Run| run.batching().ubatch + 2 <= run.batching().chunk;
+    let small = shrunk(case("-ub 512", "-ub 300", odd_text()), STEADY, |case| {
+        when(second_ubatch_is_scored(&case.b) && case.a.batching().ubatch != case.b.batching().ubatch)
+    });
+    assert_eq!((small.chunk_tokens(), small.b.batching().ubatch), (3, 1));
+}
+
+#[test]
+fn a_fault_that_shows_in_three_runs_of_ten_is_shrunk_all_the_same() {
+    for seed in 0..10 {
+        let mut random = Random::seed_from_u64(seed);
+        let small = shrunk(case("", "", odd_text()), Rate { hits: 3, runs: 10 }, |case| {
+            when(case.chunk_tokens() >= 40 && random.random_bool(0.3))
+        });
+        assert!((40..=44).contains(&small.a.batching().tokens()), "seed {seed}: {}", small.a.side);
+    }
+}
+
+#[test]
+fn a_step_that_makes_the_fault_much_rarer_is_undone() {
+    let mut random = Random::seed_from_u64(1);
+    let small = shrunk(case("", "", odd_text()), Rate { hits: 6, runs: 10 }, |case| {
+        when(random.random_bool(if case.chunk_tokens() >= 100 { 0.6 } else { 0.01 }))
+    });
+    assert!((100..110).contains(&small.chunk_tokens()), "{}", small.a.side);
+}
+
+#[test]
+fn padding_reaches_two_chunks_and_keeps_the_decoded_tokens() {
+    let short = shrunk(case("", "", odd_text()), STEADY, |case| when(case.chunk_tokens() >= 10));
+    let long = padded(&short, &mut |run| Ok(Some(run.text.iter().map(|byte| i32::from(*byte)).collect()))).unwrap();
+    assert!(long.a.text.starts_with(&short.a.text) && (20..30).contains(&long.a.text.len()));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded_properties(48))]
+
+    #[test]
+    fn any_case_shrinks_to_the_known_minimum_and_keeps_its_fault(
+        bytes in proptest::collection::vec(any::<u8>(), 0..100),
+        share in 0.0..1.0f64,
+    ) {
+        let start = arbitrary_case(&mut arbitrary::Unstructured::new(&bytes));
+        let least = ((f64::from(start.chunk_tokens()) * share) as u32).max(3);
+        let needs_flash = start.b.side.knobs.is(Knob::FlashAttention, "on");
+        let shows = |case: &Case| when(case.chunk_tokens() >= least && case.b.side.knobs.is(Knob::FlashAttention, "on") >= needs_flash);
+        let small = shrunk(start.clone(), STEADY, shows);
+        prop_assert!(shows(&small).is_some() && Size::of(&small) <= Size::of(&start));
+        prop_assert_eq!(small.a.batching().tokens(), u64::from(least));
+        prop_assert_eq!(small.relation, start.relation);
+    }
+}
