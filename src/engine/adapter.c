@@ -26,7 +26,7 @@ struct device {
 struct tensor {
     const char *name, *operation, *type, *buffer;
     int64_t shape[4];
-    size_t strides[4], bytes;
+    size_t strides[4], bytes, offset;
     const struct ggml_tensor *viewed;
 };
 
@@ -213,6 +213,7 @@ static void describe_tensor(const struct ggml_tensor *t, struct tensor *out) {
     out->buffer = buffer ? ggml_backend_buffer_name(buffer) : NULL;
     for (int i = 0; i < 4; i++) out->shape[i] = t->ne[i], out->strides[i] = t->nb[i];
     out->bytes = buffer && t->data ? ggml_nbytes(t) : 0;
+    out->offset = t->view_offs;
     out->viewed = t->view_src;
 }
 

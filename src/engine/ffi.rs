@@ -29,6 +29,7 @@ struct RawTensor {
     shape: [i64; 4],
     strides: [usize; 4],
     bytes: usize,
+    offset: usize,
     viewed: *const c_void,
 }
 
@@ -284,6 +285,11 @@ impl<'a> TensorRef<'a> {
     /// The tensor whose memory it shares.
     pub fn viewed(&self) -> Option<TensorRef<'a>> {
         unsafe { TensorRef::at(self.table, self.raw.viewed) }
+    }
+
+    /// In bytes, within the memory that it shares.
+    pub fn offset(&self) -> usize {
+        self.raw.offset
     }
 
     /// By its buffer. A device's pinned host buffer is where the CPU computes.

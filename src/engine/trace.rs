@@ -121,10 +121,14 @@ impl Recorder {
         let weight = arguments.iter().find_map(weight_name);
         let operation = tensor.operation.as_str();
         let is_landmark = weight.is_some() && matches!(operation, "MUL_MAT" | "MUL_MAT_ID" | "MUL");
+        let cache = tensor.viewed().filter(|viewed| viewed.is_leaf() && original_name(&viewed.name).is_none());
         let id = if is_landmark {
             fingerprint(&(operation, weight))
         } else {
-            let lineage = fingerprint(&(operation, sources.iter().map(|source| source.id).collect::<Vec<_>>()));
+            // Two graphs may take the parts of one tensor in different orders.
+            let part = arguments.first().filter(|_| operation == "VIEW" && cache.is_none());
+            let ids: Vec<NodeId> = sources.iter().map(|source| source.id).collect();
+            let lineage = fingerprint(&(operation, ids, part.map(|whole| corner(tensor, whole))));
             let twins = self.pass.twins.entry(lineage).or_default();
             *twins += 1;
             fingerprint(&(lineage, *twins))
@@ -139,7 +143,6 @@ impl Recorder {
             return;
         }
 
-        let cache = tensor.viewed().filter(|viewed| viewed.is_leaf() && original_name(&viewed.name).is_none());
         if let Some(cache) = cache.as_ref().filter(|_| !is_view(operation)) {
             self.pass.writers.insert(cache.address(), source);
         }
@@ -173,6 +176,17 @@ impl Recorder {
             self.pass = Pass::default();
         }
     }
+}
+
+/// The indices at which a view starts. Unlike its offset, they don't depend on the number of tokens.
+fn corner(view: &TensorRef, whole: &TensorRef) -> [usize; 4] {
+    let mut axes: Vec<usize> = (0..4).filter(|axis| whole.shape[*axis] > 1 && whole.strides[*axis] > 0).collect();
+    axes.sort_by_key(|axis| whole.strides[*axis]);
+    let (mut corner, mut rest) = ([0; 4], view.offset().saturating_sub(whole.offset()));
+    for axis in axes.into_iter().rev() {
+        (corner[axis], rest) = (rest / whole.strides[axis], rest % whole.strides[axis]);
+    }
+    corner
 }
 
 fn layer(name: &str, weight: Option<&str>, inherited: Option<u32>) -> Option<u32> {

@@ -7,6 +7,8 @@ use crate::engine::{Graph, Node, NodeId};
 use crate::finding::{Tensor, Trace};
 use crate::verdict::Precision;
 
+/// Stands for the operation where the sides take different steps, so that one fault keeps one name.
+const SEVERAL: &str = "several operations";
 /// A culprit differs at least this many times as much as its inputs and the noise together.
 const MIN_GAIN: f64 = 1.5;
 /// Of the tensors whose gain is within this factor of the best, the earliest is named.
@@ -101,7 +103,7 @@ fn origin(pairing: &Pairing, measure: Measure) -> Option<usize> {
 }
 
 fn only_moves_values(node: &Node) -> bool {
-    node.is_view() || matches!(node.operation.as_str(), "CONT" | "CPY" | "SET_ROWS")
+    node.is_view() || matches!(node.operation.as_str(), "CONT" | "CPY" | "SET_ROWS" | "CONCAT")
 }
 
 /// The node that made this one's values. A copy made them itself where its input is known to be right.
@@ -115,45 +117,49 @@ fn maker<'a>(pairing: &Pairing<'a>, side: usize, mut node: &'a Node) -> &'a Node
     node
 }
 
-/// The tensor, and a remark where the fault may as well lie in operations before it.
+/// The tensor, and a remark where no single operation can be blamed for it.
 fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)> {
     let pair = &pairing.pairs[place];
     let compared = pairing.ancestors(place);
-    let candidates = [1, 0].into_iter().flat_map(|side| {
-        let agreed: BTreeSet<NodeId> =
-            compared.iter().flat_map(|input| &pairing.pairs[*input].members[side]).copied().collect();
-        let makers = pairing.nodes(&pair.members, side).map(move |node| maker(pairing, side, node));
-        makers.map(move |node| (node, unchecked_before(pairing, side, node, &agreed)))
+    let roads = [0, 1].map(|side| {
+        let agreed = compared.iter().flat_map(|input| &pairing.pairs[*input].members[side]).copied().collect();
+        let makers = pairing.nodes(&pair.members, side).map(|node| maker(pairing, side, node));
+        makers.map(|node| road(pairing, side, node, &agreed)).collect::<Vec<_>>()
     });
-    // One fused operation says more than the last of the many that stand for it, and a device more than the CPU.
-    let (node, unchecked) = candidates.min_by_key(|(node, unchecked)| (*unchecked, node.backend == "CPU"))?;
+    // One fused operation says more than the many that stand for it, and a device more than the CPU.
+    let single = roads.iter().rev().flatten().filter(|road| road.len() == 1).map(|road| road[0]);
+    let single = single.min_by_key(|node| node.backend == "CPU");
+    let results = [1, 0].into_iter().flat_map(|side| pairing.nodes(&pair.members, side));
+    let node = single.or(results.min_by_key(|node| node.backend == "CPU"))?;
     let tensor = Tensor {
         name: node.name.clone(),
         layer: node.layer,
-        operation: node.operation.clone(),
+        operation: single.map_or(SEVERAL, |node| &node.operation).into(),
         element_type: node.element_type.clone(),
         shape: node.shape,
         backend: node.backend.clone(),
         relative_difference: pair.distance?,
     };
-    let remark = (unchecked > 0).then(|| {
-        format!(
-            "The sides compute its inputs in different ways, so the fault may lie up to {unchecked} operations earlier."
-        )
+    let remark = single.is_none().then(|| {
+        let [a, b] = roads.map(|roads| {
+            let operations: BTreeSet<&str> = roads.iter().flatten().map(|node| node.operation.as_str()).collect();
+            Vec::from_iter(operations).join(", ")
+        });
+        format!("The sides reach this tensor by steps that can't be compared. Side A's use {a}; side B's use {b}.")
     });
     Some((tensor, remark))
 }
 
-/// Counts the operations between a node and the nearest tensors that were compared.
-fn unchecked_before(pairing: &Pairing, side: usize, node: &Node, agreed: &BTreeSet<NodeId>) -> usize {
+/// A node, and the operations between it and the nearest tensors that were compared.
+fn road<'a>(pairing: &Pairing<'a>, side: usize, end: &'a Node, agreed: &BTreeSet<NodeId>) -> Vec<&'a Node> {
     let mut seen = BTreeSet::new();
-    let (mut stack, mut count) = (vec![node], 0);
+    let (mut stack, mut road) = (vec![end], vec![end]);
     while let Some(node) = stack.pop() {
         let ids = node.inputs.iter().map(|(_, id)| *id);
         for id in ids.filter(|id| !agreed.contains(id) && !pairing.is_common(*id) && seen.insert(*id)) {
-            count += pairing.node(side, id).iter().filter(|input| !only_moves_values(input)).count();
+            road.extend(pairing.node(side, id).filter(|input| !only_moves_values(input)));
             stack.extend(pairing.node(side, id));
         }
     }
-    count
+    road
 }

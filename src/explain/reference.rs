@@ -125,7 +125,7 @@ fn sentence(found: &[(u32, Departures)], one_build: bool) -> Option<String> {
         Some(&(other, second)) if second != first => {
             format!("{start}, but {} at -ub {other}: the reference itself depends on the ubatch.", who(second))
         }
-        Some((other, _)) => format!("{start} and at -ub {other}{conclusion}."),
+        Some((other, _)) => format!("{start} as at -ub {other}{conclusion}."),
         None => format!("{start}{conclusion}."),
     })
 }
