@@ -1,5 +1,6 @@
 //! The command line: one file a command, each of which parses, calls the library and prints.
 
+mod bisect;
 mod compare;
 mod fuzz;
 mod model;
@@ -48,6 +49,8 @@ enum Command {
     Model(model::Arguments),
     /// Run saved findings and corpora again, on any build
     Replay(replay::Arguments),
+    /// Name the first of several builds that shows a finding
+    Bisect(bisect::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),
 }
@@ -82,6 +85,7 @@ pub fn main() -> ExitCode {
         Command::Compare(arguments) => compare::run(arguments),
         Command::Model(arguments) => model::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),
+        Command::Bisect(arguments) => bisect::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
     };
     let exit: Exit = result.unwrap_or_else(|error| {

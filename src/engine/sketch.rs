@@ -3,12 +3,16 @@
 use serde::{Deserialize, Serialize};
 
 const BUCKETS: usize = 32;
+/// A shorter row may be near zero by chance, and scaling it up would make its rounding loud.
+const MIN_SCALED_ROW: usize = 16;
 
-/// A count sketch: each column adds to one bucket, with a sign of its own.
+/// A count sketch: each column adds to one bucket, with a sign of its own. Rows are scaled to length one and the
+/// logarithms of their lengths kept, since in trained models a few tokens' activations dwarf all the others.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sketch {
     buckets: [f64; BUCKETS],
     squares: f64,
+    log_lengths: f64,
     /// Sums of hashes: of the rows' lengths, and of the values with their columns.
     layout: u64,
     hash: u64,
@@ -27,17 +31,21 @@ impl Sketch {
     /// The distance of a tensor from its own negation, and the most that is reported.
     pub const MAX_DISTANCE: f64 = 2.0;
 
-    pub fn add_row(&mut self, row: impl ExactSizeIterator<Item = f32>) {
+    pub fn add_row(&mut self, row: impl ExactSizeIterator<Item = f32> + Clone) {
         self.rows += 1;
         self.layout = self.layout.wrapping_add(mix(row.len() as u64));
+        let squares: f64 = row.clone().filter(|value| value.is_finite()).map(|value| f64::from(value).powi(2)).sum();
+        let length = if row.len() >= MIN_SCALED_ROW && squares > 0.0 { squares.sqrt() } else { 1.0 };
+        let scale = length.recip();
+        self.squares += squares * scale * scale;
+        self.log_lengths += length.ln();
         for (column, value) in row.enumerate() {
             let draw = mix(column as u64);
             // Adding zero makes the two zeros one.
             self.hash = self.hash.wrapping_add(mix(draw ^ u64::from((value + 0.0).to_bits())));
             if value.is_finite() {
-                let value = f64::from(value);
+                let value = f64::from(value) * scale;
                 self.buckets[column % BUCKETS] += if draw & 1 == 0 { value } else { -value };
-                self.squares += value * value;
             } else {
                 self.infinities += u64::from(value.is_infinite());
                 self.has_nan |= value.is_nan();
@@ -48,6 +56,7 @@ impl Sketch {
     pub fn absorb(&mut self, other: &Sketch) {
         self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, more)| *sum += more);
         self.squares += other.squares;
+        self.log_lengths += other.log_lengths;
         self.layout = self.layout.wrapping_add(other.layout);
         self.hash = self.hash.wrapping_add(other.hash);
         self.rows += other.rows;
@@ -69,7 +78,8 @@ impl Sketch {
         }
         let apart: f64 = self.buckets.iter().zip(other.buckets).map(|(a, b)| (a - b) * (a - b)).sum();
         let size = self.squares.max(other.squares).max(f64::MIN_POSITIVE);
-        Some((apart / size).sqrt().clamp(f64::EPSILON, Sketch::MAX_DISTANCE))
+        let stretch = (self.log_lengths - other.log_lengths) / self.rows as f64;
+        Some((apart / size).sqrt().hypot(stretch).clamp(f64::EPSILON, Sketch::MAX_DISTANCE))
     }
 }
 
@@ -100,6 +110,17 @@ mod tests {
             let ratio = sketch(0..50, 0.0).distance(&sketch(0..50, error)).unwrap() / f64::from(error);
             assert!((0.6..1.5).contains(&ratio), "at {error}, the ratio is {ratio}");
         }
+    }
+
+    #[test]
+    fn one_huge_row_hides_neither_an_error_in_the_others_nor_a_wrong_scale() {
+        let with_huge_row = |mut sketch: Sketch, factor: f32| {
+            sketch.add_row((0..100).map(|at| noise(99, at, 0) * factor));
+            sketch
+        };
+        let plain = with_huge_row(sketch(0..9, 0.0), 1e4);
+        assert!(plain.distance(&with_huge_row(sketch(0..9, 0.3), 1e4)).unwrap() > 0.1);
+        assert!(plain.distance(&with_huge_row(sketch(0..9, 0.0), 2e4)).unwrap() > 0.05);
     }
 
     #[test]

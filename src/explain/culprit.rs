@@ -106,10 +106,16 @@ fn only_moves_values(node: &Node) -> bool {
     node.is_view() || matches!(node.operation.as_str(), "CONT" | "CPY" | "SET_ROWS" | "CONCAT")
 }
 
+/// Itself, or the tensor that it is a view of.
+fn was_compared(pairing: &Pairing, side: usize, id: NodeId) -> bool {
+    let viewed = |id: &NodeId| Some(pairing.node(side, *id).filter(|node| node.is_view())?.inputs.first()?.1);
+    std::iter::successors(Some(id), viewed).any(|id| pairing.is_common(id))
+}
+
 /// The node that made this one's values. A copy made them itself where its input is known to be right.
 fn maker<'a>(pairing: &Pairing<'a>, side: usize, mut node: &'a Node) -> &'a Node {
     while let Some((_, id)) = node.inputs.first()
-        && (node.is_view() || (only_moves_values(node) && !pairing.is_common(*id)))
+        && (node.is_view() || (only_moves_values(node) && !was_compared(pairing, side, *id)))
         && let Some(input) = pairing.node(side, *id).filter(|input| input.order < node.order)
     {
         node = input;

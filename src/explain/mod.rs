@@ -1,5 +1,6 @@
 //! What a fault needs, where it starts, and which side has it. docs/explaining.md describes each part.
 
+mod bisect;
 mod culprit;
 mod edges;
 mod flips;
@@ -14,6 +15,7 @@ use crate::case::{Case, Knob};
 use crate::error::Result;
 use crate::finding::{Evidence, Explanation, Flip, Trace};
 use crate::lab::{Care, Lab, Rate};
+pub use bisect::{Bisection, State};
 use probe::Probe;
 
 /// Runs in which a flaky fault may show itself, where nothing is known of its rate.
