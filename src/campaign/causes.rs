@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Keeping;
-use crate::case::{Case, Draw, Knob, Model, Relation, Side};
+use crate::case::{Case, Draw, Knob, Knobs, Model, Relation, Side};
 use crate::engine::{Build, BuildInfo, Stage};
 use crate::finding::{Finding, Trace};
 use crate::model::{WeightType, families};
@@ -47,7 +47,11 @@ impl Symptom {
             (Some(failure), verdict, _) if failure.stage == Stage::Tokenize => {
                 (format!("{verdict} in the tokenizer{tokenizer}"), true)
             }
-            (Some(failure), ..) => (failure.signature(), failure.reason().is_some()),
+            (Some(failure), ..) if failure.reason().is_some() => (failure.signature(), true),
+            (Some(failure), ..) if case.relation.is_route() && !comparison.shared => {
+                (format!("{} {relation}", failure.signature()), false)
+            }
+            (Some(failure), ..) => (failure.signature(), false),
             (_, Verdict::Tokens, _) => (format!("different tokens{tokenizer}"), true),
             (_, Verdict::Rounding, _) => (format!("rounding {relation}"), true),
             (.., Some(Trace { vanished: true, .. })) => ("wrong logits that go away under tracing".into(), false),
@@ -108,7 +112,12 @@ pub fn describe(finding: &Finding) -> String {
     let names: Vec<&str> = differences(case).into_iter().map(Knob::spelling).collect();
     match case.relation == Relation::Given && is_rounding && !names.is_empty() {
         true => format!("{what}, from {}", names.join(" ")),
-        false => what + &family,
+        false if Symptom::of(case, &finding.minimal.comparison, None).family.is_none() => what,
+        false => {
+            let needed: Vec<String> =
+                needs(case).into_iter().flat_map(|(knob, value)| Knobs::words(knob, value)).collect();
+            format!("{what}{family}{}{}", if needed.is_empty() { "" } else { ", with " }, needed.join(" "))
+        }
     }
 }
 

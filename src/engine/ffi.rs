@@ -114,6 +114,17 @@ fn library_table(paths: &LibraryPaths) -> Result<&'static Table, libloading::Err
     }
 }
 
+/// Keeps small buffers on the heap, where they are reused without page faults, and gives large ones straight back.
+/// Left alone, glibc would move llama.cpp's huge untouched reservations to the heap, and poisoning would touch them.
+fn settle_allocator() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` only sets allocator options.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+}
+
 /// Overwrites what `free` releases, so that output which a later run never writes can't inherit right values.
 /// It is on only here: llama.cpp reserves hundreds of megabytes that it never touches, and glibc would fill them all.
 fn poisoning(free: impl FnOnce()) {
@@ -130,6 +141,7 @@ fn poisoning(free: impl FnOnce()) {
 
 impl Adapter {
     pub fn start(library: Option<&LibraryPaths>, verbose: bool) -> Result<Adapter, String> {
+        settle_allocator();
         let table = library.map_or_else(builtin_table, |paths| library_table(paths).map_err(|e| e.to_string()))?;
         unsafe {
             (table.start)(verbose);

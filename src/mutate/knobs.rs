@@ -22,6 +22,11 @@ pub fn draw(space: &Space, order: Order, random: &mut impl Rng) -> Knobs {
         let same = knobs.get(Knob::CacheK).map(String::from);
         knobs.put(Knob::CacheV, same.as_deref());
     }
+    // Such a model has no use for these caches, but llama.cpp may refuse a type all the same.
+    if !order.facts.has_attention {
+        knobs.unset(Knob::CacheK);
+        knobs.unset(Knob::CacheV);
+    }
     placement(space, order, &mut knobs, random);
     knobs
 }

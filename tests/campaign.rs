@@ -1,0 +1,141 @@
+//! `fuzz` and `shrink` on the built-in llama.cpp.
+
+mod common;
+
+use std::collections::BTreeSet;
+
+use common::Sandbox;
+use serde_json::Value;
+
+fn logged(sandbox: &Sandbox, name: &str) -> Vec<Value> {
+    let log = std::fs::read_to_string(sandbox.path(name)).unwrap();
+    log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn cases(sandbox: &Sandbox, name: &str) -> Vec<String> {
+    logged(sandbox, name).iter().map(|record| record["case"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn the_dependence_on_threads_is_found_unaided_and_shrunk_to_its_edge() {
+    for seed in 1..=3 {
+        let sandbox = Sandbox::new();
+        let model = sandbox.model("llama", "f16");
+        let line =
+            format!("fuzz -m {model} --a '-t 1' --b '-t 3' --runs 2000 --seed {seed} -j 1 --max-findings 1 --json");
+        let result = sandbox.run(&line).exits(1).json();
+        let finding = &result["findings"][0];
+        println!("seed {seed}: {} comparisons, {finding}", result["comparisons"]);
+        assert_eq!(finding["verdict"], "rounding");
+        assert!(finding["chunk_tokens"].as_u64().unwrap() <= 258, "seed {seed}: {finding}");
+    }
+}
+
+#[test]
+fn without_flash_attention_threads_change_nothing() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f16");
+    let result = sandbox.run(&format!("fuzz -m {model} --a '-t 1' --b '-t 3' --runs 2000 --seed 1 --json -- -fa off"));
+    assert_eq!(result.exits(0).json()["coverage"]["verdicts"]["identical"], 2000);
+}
+
+#[test]
+fn equal_sides_give_no_finding_in_a_thousand_comparisons() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "q4_0");
+    let result = sandbox.run(&format!("fuzz -m {model} --a '' --b '' --runs 1000 --seed 1 --json")).exits(0).json();
+    assert_eq!((&result["comparisons"], &result["coverage"]["verdicts"]["identical"]), (&1000.into(), &1000.into()));
+}
+
+#[test]
+fn a_seed_gives_the_same_cases_and_another_seed_others() {
+    let sandbox = Sandbox::new();
+    for (seed, log) in [(5, "first"), (5, "again"), (6, "other")] {
+        let line = format!("fuzz --vary ubatch,future --family llama,mamba2 --runs 60 -j 1 --seed {seed} --log {log}");
+        assert!(sandbox.run(&line).exits(0).stdout.contains(&format!("seed {seed}")));
+    }
+    assert_eq!(cases(&sandbox, "first").len(), 60);
+    assert_eq!(cases(&sandbox, "first"), cases(&sandbox, "again"));
+    assert_ne!(cases(&sandbox, "first"), cases(&sandbox, "other"));
+}
+
+#[test]
+fn two_shards_share_no_case_even_where_there_are_few() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f32");
+    let [first, second] = [1, 2].map(|shard| {
+        let pins = "-c 3 -b 3 -ub 3 --chunks 1 -t 1 -fa off -ctk f16 -ctv f16 -no-kvu --swa-full --repack --mmap";
+        let line =
+            format!("fuzz -m {model} --vary repeat --runs 400 --seed 1 --shard {shard}/2 --log {shard} -- {pins}");
+        sandbox.run(&line.replace("--vary repeat", "--a '' --b ''")).exits(0);
+        BTreeSet::from_iter(cases(&sandbox, &shard.to_string()))
+    });
+    assert!(first.len() > 100 && second.len() > 100 && first.is_disjoint(&second));
+}
+
+#[test]
+fn a_finding_is_minimal_replays_and_is_not_saved_twice() {
+    let sandbox = Sandbox::new();
+    let run = |seed: u32| {
+        let line = format!("fuzz --family llama,qwen3 --a '-fa off' --b '-fa on' --runs 20 --seed {seed} --json");
+        sandbox.run(&line).exits(1).json()["findings"].as_array().unwrap().clone()
+    };
+    let findings = run(1);
+    assert_eq!((findings.len(), &findings[0]["chunk_tokens"]), (1, &3.into()));
+    let path = findings[0]["path"].as_str().unwrap();
+    for file in ["data.txt", "finding.json", "model.gguf", "repro.sh"] {
+        assert!(sandbox.path(path).join(file).is_file(), "{file}");
+    }
+    let text = std::fs::read_to_string(sandbox.path(path).join("data.txt")).unwrap();
+    assert!(text.len() < 40 && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b' '), "{text:?}");
+    assert_eq!(sandbox.run(&format!("replay {path} --json")).exits(1).json()["cases"][0]["verdict"], "rounding");
+
+    assert_eq!(run(2)[0]["path"], path);
+    let folders =
+        std::fs::read_dir(sandbox.path("crashes")).unwrap().filter(|entry| entry.as_ref().unwrap().path().is_dir());
+    assert_eq!(folders.count(), 1);
+}
+
+#[test]
+fn shrink_takes_the_arguments_of_compare_and_ships_a_twin() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("gemma3", "q8_0");
+    let sides = format!("-m {model} -f prose.txt --a '-fa off -ub 64' --b '-fa on -t 3' --json");
+    let finding = sandbox.run(&format!("shrink {sides} -- -c 128")).exits(1).json()["findings"][0].clone();
+    assert_eq!(finding["chunk_tokens"], 3);
+    let folder = sandbox.path(finding["path"].as_str().unwrap());
+    assert!(folder.join("model.gguf").is_file());
+    // The twin is all that a replay needs.
+    std::fs::remove_file(sandbox.path(&model)).unwrap();
+    sandbox.run(&format!("replay {}", folder.display())).exits(1);
+}
+
+#[test]
+fn a_case_that_meets_its_expectation_has_nothing_to_shrink() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f32");
+    let line = format!("shrink -m {model} -f prose.txt --a '-fa off' --b '-fa on' --expect close --json -- -c 64");
+    assert_eq!(sandbox.run(&line).exits(0).json()["findings"], serde_json::json!([]));
+}
+
+/// The built-in llama.cpp has real bugs, and each has its case in corpora/regressions. Anything else is a false alarm,
+/// or a new bug to list there.
+#[test]
+fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
+    let sandbox = Sandbox::new();
+    let result = sandbox.run("fuzz --runs 1500 --seed 1 -j 1 --max-tokens 1200 --json --log log").json();
+    for (kind, least) in [("relations", 23), ("families", 15)] {
+        let counts = result["coverage"][kind].as_object().unwrap();
+        assert!(counts.len() >= least && counts.values().all(|count| count.as_u64().unwrap() > 0), "{counts:?}");
+    }
+    let regressions = walkdir::WalkDir::new(common::repository().join("corpora/regressions")).into_iter().flatten();
+    let listed: Vec<Value> = regressions
+        .filter(|entry| entry.file_name() == "finding.json")
+        .map(|entry| serde_json::from_slice::<Value>(&std::fs::read(entry.path()).unwrap()).unwrap()["cause"].clone())
+        .collect();
+    for finding in result["findings"].as_array().unwrap() {
+        assert!(listed.contains(&finding["cause"]), "{finding}");
+    }
+    assert_eq!(result["unconfirmed"], 0);
+    assert!(logged(&sandbox, "log").iter().filter(|record| record["verdict"] == "rounding").count() > 200);
+}

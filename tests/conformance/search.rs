@@ -1,0 +1,99 @@
+//! A short, seeded cut of `scripts/bench bugs`: planted faults and real bugs are found, and shrunk to their edges.
+
+use serde_json::Value;
+
+use crate::common::Sandbox;
+use crate::fetched::{build, planted, smollm2};
+
+/// The first finding of a search that is bounded in comparisons, and what it printed.
+fn first_finding(sandbox: &Sandbox, arguments: &str) -> (Value, String) {
+    let outcome = sandbox.run(&format!("fuzz {arguments} -j 1 --max-findings 1 --shrink-time 5m --json")).exits(1);
+    (outcome.json()["findings"][0].clone(), outcome.stderr)
+}
+
+/// Build 9222 has real bugs too, which these families and relations stay clear of.
+const PLAIN: &str = "--family llama --seed 1 --runs 3000";
+
+#[test]
+fn a_last_bit_drift_on_rare_tokens_is_shrunk_to_one_such_token() {
+    let sandbox = Sandbox::new();
+    let (finding, _) = first_finding(&sandbox, &format!("--a {} --b {} {PLAIN}", build(9222), planted(&sandbox, "drift")));
+    assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"rounding".into(), &3.into()));
+}
+
+#[test]
+fn wrong_logits_past_the_first_ubatch_are_shrunk_to_the_second_token() {
+    let sandbox = Sandbox::new();
+    let (finding, printed) = first_finding(&sandbox, &format!("--a {} {PLAIN}", planted(&sandbox, "ubatch")));
+    assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"wrong".into(), &3.into()), "{printed}");
+    assert!(printed.contains("-ub 1 "), "{printed}");
+}
+
+#[test]
+fn garbage_from_eight_threads_is_shrunk_to_eight_threads() {
+    let sandbox = Sandbox::new();
+    let (finding, printed) = first_finding(&sandbox, &format!("--a {} {PLAIN}", planted(&sandbox, "threads")));
+    assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"wrong".into(), &3.into()), "{printed}");
+    assert!(printed.contains("from 8 threads"), "{printed}");
+}
+
+#[test]
+fn a_failure_above_4750_tokens_is_shrunk_to_4751() {
+    let sandbox = Sandbox::new();
+    let (finding, printed) = first_finding(&sandbox, &format!("--a {} --vary ubatch,future {PLAIN}", planted(&sandbox, "long")));
+    assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"refused".into(), &4751.into()), "{printed}");
+    assert!(printed.contains("passes at 4,750 tokens, fails at 4,751"), "{printed}");
+}
+
+/// The planted fault draws real random numbers, and needs a sequence of 40 tokens.
+#[test]
+fn a_fault_that_shows_in_three_runs_of_ten_is_shrunk_to_within_twice_its_minimum() {
+    let sandbox = Sandbox::new();
+    let sides = format!("--a {} --b {} --expect close", build(9222), planted(&sandbox, "flaky"));
+    let tokens = (1..=10).map(|seed| {
+        let line = format!("{sides} --family llama --max-tokens 600 --runs 500 --seed {seed} --out {seed}");
+        first_finding(&sandbox, &line).0["chunk_tokens"].as_u64().unwrap()
+    });
+    let tokens: Vec<u64> = tokens.collect();
+    println!("shrunk to {tokens:?}");
+    assert!(tokens.iter().filter(|tokens| (40..=80).contains(*tokens)).count() >= 9, "{tokens:?}");
+}
+
+#[test]
+fn a_hang_is_a_verdict_and_running_out_of_memory_is_none() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f32");
+    let compare = |fault| {
+        sandbox.run(&format!("compare -m {model} -f prose.txt --a {} --b {} --json -- -c 32", build(9222), planted(&sandbox, fault)))
+    };
+    assert_eq!(compare("hang").exits(1).json()["verdict"], "hang");
+    assert!(compare("oom").exits(125).stderr.contains("out of memory"));
+}
+
+#[test]
+fn the_rwkv7_bug_is_found_on_a_generated_model_in_a_small_finding() {
+    let sandbox = Sandbox::new();
+    let (finding, printed) = first_finding(&sandbox, &format!("--a {} --vary threads --seed 1 --runs 3000", build(8224)));
+    assert!(finding["cause"].as_str().unwrap().contains("rwkv7"), "{printed}");
+    let path = finding["path"].as_str().unwrap();
+    let bytes: u64 = std::fs::read_dir(sandbox.path(path)).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    println!("the finding has {bytes} bytes");
+    assert!(bytes < 300_000, "{bytes}");
+    sandbox.run(&format!("replay {path} --build {}", build(8646))).exits(0);
+}
+
+#[test]
+fn flash_attention_on_a_real_model_gives_a_tiny_finding_that_replays() {
+    let sandbox = Sandbox::new();
+    let (finding, _) = first_finding(&sandbox, &format!("-m {} --a '-fa off' --b '-fa on' --seed 1 --runs 20", smollm2("q8_0")));
+    assert!(finding["chunk_tokens"].as_u64().unwrap() <= 8, "{finding}");
+    sandbox.run(&format!("replay {}", finding["path"].as_str().unwrap())).exits(1);
+}
+
+#[test]
+fn a_real_quantized_model_raises_no_false_alarm() {
+    let sandbox = Sandbox::new();
+    let relations = "ubatch,sequences,flash-attention,cache-type,repack,stepwise,shift,threads";
+    let line = format!("fuzz -m {} --vary {relations} --max-tokens 64 --runs 40 --seed 1 --json", smollm2("q4_k_m"));
+    assert!(sandbox.run(&line).exits(0).json()["coverage"]["verdicts"]["rounding"].as_u64().unwrap() > 10);
+}
