@@ -4,3 +4,4 @@
 mod common;
 mod fetched;
 mod models;
+mod search;

@@ -17,7 +17,8 @@ const PLAIN: &str = "--family llama --seed 1 --runs 3000";
 #[test]
 fn a_last_bit_drift_on_rare_tokens_is_shrunk_to_one_such_token() {
     let sandbox = Sandbox::new();
-    let (finding, _) = first_finding(&sandbox, &format!("--a {} --b {} {PLAIN}", build(9222), planted(&sandbox, "drift")));
+    let (finding, _) =
+        first_finding(&sandbox, &format!("--a {} --b {} {PLAIN}", build(9222), planted(&sandbox, "drift")));
     assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"rounding".into(), &3.into()));
 }
 
@@ -40,7 +41,8 @@ fn garbage_from_eight_threads_is_shrunk_to_eight_threads() {
 #[test]
 fn a_failure_above_4750_tokens_is_shrunk_to_4751() {
     let sandbox = Sandbox::new();
-    let (finding, printed) = first_finding(&sandbox, &format!("--a {} --vary ubatch,future {PLAIN}", planted(&sandbox, "long")));
+    let (finding, printed) =
+        first_finding(&sandbox, &format!("--a {} --vary ubatch,future {PLAIN}", planted(&sandbox, "long")));
     assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"refused".into(), &4751.into()), "{printed}");
     assert!(printed.contains("passes at 4,750 tokens, fails at 4,751"), "{printed}");
 }
@@ -64,7 +66,11 @@ fn a_hang_is_a_verdict_and_running_out_of_memory_is_none() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("llama", "f32");
     let compare = |fault| {
-        sandbox.run(&format!("compare -m {model} -f prose.txt --a {} --b {} --json -- -c 32", build(9222), planted(&sandbox, fault)))
+        sandbox.run(&format!(
+            "compare -m {model} -f prose.txt --a {} --b {} --json -- -c 32",
+            build(9222),
+            planted(&sandbox, fault)
+        ))
     };
     assert_eq!(compare("hang").exits(1).json()["verdict"], "hang");
     assert!(compare("oom").exits(125).stderr.contains("out of memory"));
@@ -73,10 +79,12 @@ fn a_hang_is_a_verdict_and_running_out_of_memory_is_none() {
 #[test]
 fn the_rwkv7_bug_is_found_on_a_generated_model_in_a_small_finding() {
     let sandbox = Sandbox::new();
-    let (finding, printed) = first_finding(&sandbox, &format!("--a {} --vary threads --seed 1 --runs 3000", build(8224)));
+    let (finding, printed) =
+        first_finding(&sandbox, &format!("--a {} --vary threads --seed 1 --runs 3000", build(8224)));
     assert!(finding["cause"].as_str().unwrap().contains("rwkv7"), "{printed}");
     let path = finding["path"].as_str().unwrap();
-    let bytes: u64 = std::fs::read_dir(sandbox.path(path)).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    let bytes: u64 =
+        std::fs::read_dir(sandbox.path(path)).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
     println!("the finding has {bytes} bytes");
     assert!(bytes < 300_000, "{bytes}");
     sandbox.run(&format!("replay {path} --build {}", build(8646))).exits(0);
@@ -85,7 +93,8 @@ fn the_rwkv7_bug_is_found_on_a_generated_model_in_a_small_finding() {
 #[test]
 fn flash_attention_on_a_real_model_gives_a_tiny_finding_that_replays() {
     let sandbox = Sandbox::new();
-    let (finding, _) = first_finding(&sandbox, &format!("-m {} --a '-fa off' --b '-fa on' --seed 1 --runs 20", smollm2("q8_0")));
+    let (finding, _) =
+        first_finding(&sandbox, &format!("-m {} --a '-fa off' --b '-fa on' --seed 1 --runs 20", smollm2("q8_0")));
     assert!(finding["chunk_tokens"].as_u64().unwrap() <= 8, "{finding}");
     sandbox.run(&format!("replay {}", finding["path"].as_str().unwrap())).exits(1);
 }
