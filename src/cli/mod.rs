@@ -2,6 +2,7 @@
 
 mod bisect;
 mod compare;
+mod corpus;
 mod fuzz;
 mod model;
 mod perplexity;
@@ -51,6 +52,8 @@ enum Command {
     Replay(replay::Arguments),
     /// Name the first of several builds that shows a finding
     Bisect(bisect::Arguments),
+    /// Keep a regression corpus
+    Corpus(corpus::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),
 }
@@ -86,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::Model(arguments) => model::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),
         Command::Bisect(arguments) => bisect::run(arguments),
+        Command::Corpus(arguments) => corpus::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
     };
     let exit: Exit = result.unwrap_or_else(|error| {

@@ -9,14 +9,14 @@ use clap::Args;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use serde::Serialize;
 
-use super::stored::ReplayOptions;
+use super::stored::BuildOptions;
 use super::{Common, print};
 use crate::case::Knob;
 use crate::engine::{Build, Setup};
 use crate::error::{Error, Exit, Result};
 use crate::finding::Finding;
 use crate::lab::{Lab, Replayed, Showing};
-use crate::store::{self, Stored, printable};
+use crate::store::{self, Stored, Variant, printable};
 use crate::terminal::{self, note, say};
 use crate::verdict::Verdict;
 
@@ -26,7 +26,10 @@ pub struct Arguments {
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     #[command(flatten)]
-    options: ReplayOptions,
+    builds: BuildOptions,
+    /// Where the finding's model is now. For a finding on a twin, it is tried too if the twin is clean
+    #[arg(short, long)]
+    model: Option<PathBuf>,
     /// Write a JUnit report for CI
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
@@ -67,7 +70,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         store::prepare_for(junit)?;
     }
     let setup = arguments.common.setup()?;
-    let mut replayer = Replayer { options: &arguments.options, setup, lab: None, several: entries.len() > 1 };
+    let mut replayer = Replayer { arguments: &arguments, setup, lab: None, several: entries.len() > 1 };
     let (mut rows, mut interrupted) = (Vec::new(), false);
     for (path, found) in entries {
         let start = Instant::now();
@@ -126,7 +129,7 @@ fn entries(paths: &[PathBuf]) -> Vec<(PathBuf, Result<()>)> {
 }
 
 struct Replayer<'a> {
-    options: &'a ReplayOptions,
+    arguments: &'a Arguments,
     setup: Arc<Setup>,
     lab: Option<Lab>,
     several: bool,
@@ -134,13 +137,17 @@ struct Replayer<'a> {
 
 impl Replayer<'_> {
     fn replay(&mut self, path: &Path) -> Result<Row> {
-        let options = &self.options.builds;
-        let load_options = options.trust.load_options(self.options.model.as_deref());
+        let options = &self.arguments.builds;
+        let load_options = options.trust.load_options(self.arguments.model.as_deref());
         let mut stored = Stored::open(path)?;
-        if stored.cause().is_none() {
+        if stored.fault().is_none() {
             let case = stored.case(&load_options, &self.setup)?;
             let builds = options.builds_for_case(&case, &self.setup)?;
             return Ok(Row::new(path, &self.lab(builds)?.replay_case(&case)?, None, Vec::new()));
+        }
+        // A user's model can take minutes to hash and to run, which is what its twin spares.
+        if self.arguments.model.is_none() {
+            stored.forget_original();
         }
         let finding = options.trust.with_flags(stored.finding(&load_options, &self.setup)?);
         if self.several && finding.two_builds && options.build.is_some() {
@@ -150,7 +157,8 @@ impl Replayer<'_> {
         let mut caveats = absent_devices(&finding, &builds);
         let withheld = stored.withheld(&finding.minimal.case);
         caveats.extend((!withheld.is_empty()).then(|| format!("it ran without {}", withheld.join(" "))));
-        Ok(Row::new(path, &self.lab(builds)?.replay(&finding)?, Some(&finding), caveats))
+        let replayed = self.lab(builds)?.replay_variants(&finding, &[Variant::Loud, Variant::Original])?;
+        Ok(Row::new(path, &replayed, Some(&finding), caveats))
     }
 
     fn lab(&mut self, builds: [Arc<Build>; 2]) -> Result<&mut Lab> {
@@ -161,7 +169,7 @@ impl Replayer<'_> {
 
     /// A build on the command line that can't be opened would fail every entry in the same words.
     fn is_common_to_all(&self, error: &Error) -> bool {
-        let options = &self.options.builds;
+        let options = &self.arguments.builds;
         let named = [&options.build, &options.build_a, &options.build_b].into_iter().flatten();
         let mut failures = named.filter_map(|name| options.open_one(name, &Default::default(), &self.setup).err());
         matches!(error, Error::Input(_)) && failures.any(|failure| failure.to_string() == error.to_string())
@@ -201,7 +209,11 @@ impl Row {
     /// `caveats` are the reasons to doubt a clean result.
     fn new(path: &Path, replayed: &Replayed, finding: Option<&Finding>, mut caveats: Vec<String>) -> Row {
         let recorded = finding.map(|finding| &finding.minimal).filter(|then| then.comparison.is_finding(&then.case));
-        let variant = if replayed.loud { "the loud case" } else { "it" };
+        let variant = match replayed.variant {
+            Variant::Minimal => "it",
+            Variant::Loud => "the loud case",
+            Variant::Original => "the case on the original model",
+        };
         if replayed.verdict() == Verdict::Indistinguishable {
             caveats.push("the tool engine doesn't see the last bits".into());
         }

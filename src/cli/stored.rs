@@ -1,7 +1,7 @@
 //! The options of every command that runs a stored finding. They supply all that a file may not choose for itself.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use clap::Args;
@@ -14,16 +14,6 @@ use crate::finding::Finding;
 use crate::store::{self, LoadOptions, printable};
 
 type Opened = BTreeMap<(String, BTreeMap<String, String>), Arc<Build>>;
-
-/// For a command with a `-m` of its own, flatten `BuildOptions` instead.
-#[derive(Clone, Debug, Default, Args)]
-pub struct ReplayOptions {
-    #[command(flatten)]
-    pub builds: BuildOptions,
-    /// Where the finding's model is now, if it has moved
-    #[arg(short, long)]
-    pub model: Option<PathBuf>,
-}
 
 #[derive(Clone, Debug, Default, Args)]
 pub struct BuildOptions {
@@ -163,18 +153,4 @@ fn unnamed(path: &Path, finding: &Finding) -> Error {
         quote(&path.to_string_lossy()),
         String::from_iter(allowed),
     )))
-}
-
-impl ReplayOptions {
-    pub fn load(&self, path: &Path, setup: &Setup) -> Result<Finding> {
-        self.builds.trust.load(path, self.model.as_deref(), setup)
-    }
-
-    /// Loads a finding, opens its builds, and makes it name them.
-    pub fn open(&self, path: &Path, setup: &Arc<Setup>) -> Result<(Finding, [Arc<Build>; 2])> {
-        let mut finding = self.load(path, setup)?;
-        let builds = self.builds.builds(path, &finding, setup)?;
-        relabel(&mut finding, &builds);
-        Ok((finding, builds))
-    }
 }

@@ -5,6 +5,7 @@ use crate::case::Case;
 use crate::engine::{FailureKind, Stage};
 use crate::error::Result;
 use crate::finding::{Evidence, Finding};
+use crate::store::Variant;
 use crate::verdict::{Comparison, Verdict};
 
 /// A flaky fault is repeated until the chance to have missed it is below this.
@@ -27,8 +28,8 @@ pub enum Showing {
 pub struct Replayed {
     pub showing: Showing,
     pub comparison: Comparison,
-    /// Whether the comparison is of the loud case.
-    pub loud: bool,
+    /// Which of the finding's cases the comparison is of.
+    pub variant: Variant,
     /// Of all variants together.
     pub runs: u32,
     /// For a clean result, the chance that a fault at the recorded rate would have stayed hidden.
@@ -36,10 +37,6 @@ pub struct Replayed {
 }
 
 impl Replayed {
-    pub fn is_finding(&self) -> bool {
-        matches!(self.showing, Showing::Fault | Showing::OtherFault)
-    }
-
     pub fn verdict(&self) -> Verdict {
         if matches!(self.showing, Showing::Skipped(_)) { Verdict::Skipped } else { self.comparison.verdict }
     }
@@ -52,7 +49,7 @@ impl Replayed {
             Showing::OtherFault => 2,
             Showing::Fault => 3,
         };
-        // Both variants show one fault, so their misses may not be independent.
+        // All variants show one fault, so their misses may not be independent.
         let (runs, chance_missed) = (self.runs + later.runs, self.chance_missed.min(later.chance_missed));
         Replayed { runs, chance_missed, ..if rank(&later) > rank(&self) { later } else { self } }
     }
@@ -61,13 +58,18 @@ impl Replayed {
 impl Lab {
     /// Runs the minimal case, then the loud one, in fresh processes, as often as their rates call for.
     pub fn replay(&mut self, finding: &Finding) -> Result<Replayed> {
-        let minimal = self.replay_evidence(&finding.minimal)?;
-        match &finding.loud {
-            Some(loud) if minimal.showing != Showing::Fault => {
-                Ok(minimal.join(Replayed { loud: true, ..self.replay_evidence(loud)? }))
+        self.replay_variants(finding, &[Variant::Loud])
+    }
+
+    /// Runs the minimal case, then each of `others` that the finding has, until one shows the recorded fault.
+    pub fn replay_variants(&mut self, finding: &Finding, others: &[Variant]) -> Result<Replayed> {
+        let mut replayed = self.replay_evidence(&finding.minimal)?;
+        for &variant in others {
+            if let Some(evidence) = variant.of(finding).filter(|_| replayed.showing != Showing::Fault) {
+                replayed = replayed.join(Replayed { variant, ..self.replay_evidence(evidence)? });
             }
-            _ => Ok(minimal),
         }
+        Ok(replayed)
     }
 
     /// Runs a case that has no recorded fault once, in fresh processes.
@@ -118,7 +120,7 @@ impl Lab {
             _ if is_recorded || recorded.is_none() => Showing::Fault,
             _ => Showing::OtherFault,
         };
-        Ok(Replayed { showing, comparison, loud: false, runs: 1, chance_missed: 1.0 })
+        Ok(Replayed { showing, comparison, variant: Variant::Minimal, runs: 1, chance_missed: 1.0 })
     }
 }
 

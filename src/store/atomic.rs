@@ -120,7 +120,7 @@ pub fn write_named(path: &Path, content: &[u8]) -> Result<()> {
     }
 }
 
-pub fn write_file(path: &Path, content: &[u8]) -> Result<()> {
+pub fn write_file(path: &Path, content: impl Read) -> Result<()> {
     let write = || {
         let scratch = Scratch::new(parent_of(path))?;
         write_synced(&scratch.path("new"), content)?;

@@ -1,5 +1,6 @@
 //! A corpus: regression entries, a pool of cases that campaigns kept, and any texts that people put beside them.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -96,15 +97,18 @@ impl Corpus {
         self.insert(&stored.record.clone(), |parent| stored.stage_copy(parent))
     }
 
-    /// Copies a text under a name of its content, unless the corpus has it under any name.
-    pub fn add_text(&self, path: &Path) -> Result<Option<PathBuf>> {
-        let bytes = read_file(path, MAX_TEXT_BYTES as u64)?;
-        let text = Text::from_file_bytes(&bytes);
-        if text.is_empty() || self.texts()?.contains(&text) {
-            return Ok(None);
-        }
-        let copy = self.folder.join(format!("text-{:.12}.txt", digest::of_bytes(&bytes)));
-        atomic::write_file(&copy, &bytes).map(|()| Some(copy))
+    /// Copies each text that the corpus doesn't have under any name, and says of each where it went.
+    pub fn add_texts(&self, paths: &[PathBuf]) -> Result<Vec<Result<Option<PathBuf>>>> {
+        let mut present: HashSet<Text> = self.texts()?.into_iter().chain([Text::default()]).collect();
+        let add = |path: &PathBuf| {
+            let bytes = read_file(path, MAX_TEXT_BYTES as u64)?;
+            if !present.insert(Text::from_file_bytes(&bytes)) {
+                return Ok(None);
+            }
+            let copy = self.folder.join(format!("text-{:.12}.txt", digest::of_bytes(&bytes)));
+            atomic::write_file(&copy, &bytes[..]).map(|()| Some(copy))
+        };
+        Ok(paths.iter().map(add).collect())
     }
 
     /// Takes an entry's folder or zip out of the corpus.
@@ -148,4 +152,22 @@ impl Corpus {
 fn bytes_in(folder: &Path) -> u64 {
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
     files.filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tests::{Bench, case};
+    use super::*;
+
+    #[test]
+    fn the_pool_stops_at_either_bound_whichever_run_filled_it() {
+        for (bound, room) in [(Size { cases: 3, ..POOL_BOUND }, 3), (Size { bytes: 1, ..POOL_BOUND }, 1)] {
+            let bench = Bench::new();
+            let open = || Corpus { bound, ..Corpus::open(&bench.path("corpus")).unwrap() };
+            let add = |corpus: &Corpus, text| corpus.add(&case(text), &bench.setup).unwrap();
+            let first = open();
+            assert_eq!(["a", "b", "c", "d"].into_iter().filter(|text| add(&first, text)).count(), room);
+            assert!(!add(&open(), "e"));
+        }
+    }
 }

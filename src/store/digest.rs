@@ -20,6 +20,12 @@ pub fn of_bytes(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
+pub fn of_stream(content: impl Read) -> std::io::Result<String> {
+    let mut hash = Sha256::new();
+    std::io::copy(&mut BufReader::with_capacity(1 << 18, content), &mut hash)?;
+    Ok(hex::encode(hash.finalize()))
+}
+
 /// A user's model can take minutes to read, so a file is hashed once for as long as it looks unchanged.
 pub fn of_file(path: &Path) -> Result<String> {
     type Stamp = (PathBuf, u64, Option<SystemTime>);
@@ -36,10 +42,9 @@ pub fn of_file(path: &Path) -> Result<String> {
     if status.len() > SLOW_BYTES {
         note!("hashing {} ({} GiB)", path.display(), status.len() >> 30);
     }
-    let mut hash = Sha256::new();
-    std::io::copy(&mut BufReader::with_capacity(1 << 18, file.take(status.len())), &mut hash).cannot("read", path)?;
+    let digest = of_stream(file.take(status.len())).cannot("read", path)?;
     if known.len() >= REMEMBERED_FILES {
         known.retain(|(_, bytes, _), _| *bytes > QUICK_BYTES);
     }
-    Ok(known.entry(stamp).or_insert(hex::encode(hash.finalize())).clone())
+    Ok(known.entry(stamp).or_insert(digest).clone())
 }

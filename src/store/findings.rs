@@ -58,10 +58,6 @@ impl Findings {
         Ok(Findings { folder: folder.to_owned() })
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
     /// The findings that are there now, whichever run saved them, in the order of their names.
     pub fn known(&self) -> Vec<Known> {
         let read = |path: PathBuf| match Known::read(&path) {

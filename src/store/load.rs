@@ -1,22 +1,22 @@
 //! From stored files to a finding or a case. Nothing in a file gets to choose code to run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
-use super::atomic::{self, NewFolder, parent_of};
+use super::atomic::{NewFolder, parent_of};
+use super::cover::{Fault, Rank};
 use super::home::{rewritten, with_home};
 use super::record::{CaseRecord, EvidenceRecord, FileRecord, ModelRecord, Record, RunRecord, SideRecord};
-use super::source::{MAX_UNPACKED_BYTES, Source, read_file};
-use super::{digest, note_once, printable};
+use super::source::Source;
+use super::{digest, note_once, printable, twins};
 use crate::case::limits::MAX_TEXT_BYTES;
 use crate::case::{Case, Model, Run, Side, Text, quote};
 use crate::engine::Setup;
 use crate::error::{Error, IoContext, Result, bad_input};
 use crate::finding::{Evidence, Finding};
+use crate::model::Twin;
 
-/// An unpacked twin that nothing has asked for in this long leaves the cache.
-const TWIN_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_MESSAGE_CHARACTERS: usize = 600;
 
 #[derive(Clone, Debug, Default)]
@@ -82,16 +82,28 @@ impl Stored {
         })
     }
 
+    /// Spares `finding` the search for the user's model behind a twin.
+    pub fn forget_original(&mut self) {
+        if let Record::Finding(record) = &mut self.record {
+            record.original = None;
+        }
+    }
+
     /// Of a finding, the minimal one.
     pub fn case(&mut self, options: &LoadOptions, setup: &Setup) -> Result<Case> {
         self.resolve(&rewritten(self.record.case(), with_home)?, options, setup)
     }
 
     /// `None` for a pool case.
-    pub fn cause(&self) -> Option<&str> {
-        match &self.record {
-            Record::Finding(record) => Some(&record.cause),
-            Record::Pool(_) => None,
+    pub fn fault(&self) -> Option<Fault> {
+        let Record::Finding(record) = &self.record else { return None };
+        Some(Fault { cause: record.cause.clone(), build_hashes: record.builds.each_ref().map(|b| b.sha256.clone()) })
+    }
+
+    pub fn rank(&self) -> Rank {
+        Rank {
+            unshrunk: !matches!(&self.record, Record::Finding(record) if record.fully_shrunk),
+            tokens: self.record.case().runs().map(|run| run.side.knobs.batching().tokens()).sum(),
         }
     }
 
@@ -112,15 +124,19 @@ impl Stored {
     pub(super) fn stage_copy(&mut self, parent: &Path) -> Result<NewFolder> {
         let folder = NewFolder::new(parent.join(self.record.folder_name()))?;
         folder.write(self.record.file_name(), &self.record.to_json()[..])?;
-        let mut files = BTreeMap::new();
+        let (mut texts, mut twins) = (BTreeSet::new(), BTreeSet::new());
         for run in self.record.cases().into_iter().flat_map(CaseRecord::runs) {
-            files.insert(run.text.clone(), MAX_TEXT_BYTES as u64 + 1);
+            texts.insert(run.text.clone());
             if let ModelRecord::Twin(twin) = &run.model {
-                files.insert(twin.clone(), MAX_UNPACKED_BYTES);
+                twins.insert(twin.clone());
             }
         }
-        for (file, limit) in files {
-            folder.write(&file.file, &self.checked(&file, limit)?[..])?;
+        for text in texts {
+            folder.write(&text.file, &self.text_file(&text)?[..])?;
+        }
+        for twin in twins {
+            self.check_twin(&twin)?;
+            folder.write(&twin.file, self.source.stream(&twin.file, Twin::MOST_BYTES)?.0)?;
         }
         Ok(folder)
     }
@@ -142,21 +158,28 @@ impl Stored {
 
     fn text(&mut self, record: &FileRecord) -> Result<Text> {
         if !self.texts.contains_key(record) {
-            // The file of a text that ends in a newline has one more.
-            let text = Text::from_file_bytes(&self.checked(record, MAX_TEXT_BYTES as u64 + 1)?);
+            let text = Text::from_file_bytes(&self.text_file(record)?);
             self.texts.insert(record.clone(), text);
         }
         Ok(self.texts[record].clone())
     }
 
-    fn checked(&mut self, record: &FileRecord, limit: u64) -> Result<Vec<u8>> {
-        let bytes = self.source.read(&record.file, limit)?;
-        let matches = |bytes: &[u8]| digest::of_bytes(bytes).eq_ignore_ascii_case(&record.sha256);
-        if !matches(&bytes) {
-            let (shown, how) = (self.source.shown(&record.file), how_changed(&bytes, matches));
-            bad_input!("{} no longer matches its hash in {}: {how}", shown.display(), self.record.file_name());
-        }
-        Ok(bytes)
+    fn text_file(&mut self, record: &FileRecord) -> Result<Vec<u8>> {
+        // The file of a text that ends in a newline has one more.
+        let bytes = self.source.read(&record.file, MAX_TEXT_BYTES as u64 + 1)?;
+        let matches = |bytes: &[u8]| record.has_hash(&digest::of_bytes(bytes));
+        if matches(&bytes) { Ok(bytes) } else { Err(self.mismatch(record, how_changed(&bytes, matches))) }
+    }
+
+    fn check_twin(&mut self, record: &FileRecord) -> Result<()> {
+        let shown = self.source.shown(&record.file);
+        let hash = digest::of_stream(self.source.stream(&record.file, Twin::MOST_BYTES)?.0).cannot("read", shown)?;
+        if record.has_hash(&hash) { Ok(()) } else { Err(self.mismatch(record, "it has been changed")) }
+    }
+
+    fn mismatch(&self, record: &FileRecord, how: &str) -> Error {
+        let (shown, name) = (self.source.shown(&record.file), self.record.file_name());
+        Error::Input(format!("{} no longer matches its hash in {name}: {how}", shown.display()))
     }
 
     fn model(&mut self, record: &ModelRecord, options: &LoadOptions, setup: &Setup) -> Result<Model> {
@@ -215,36 +238,20 @@ impl Stored {
         if let Some(path) = self.twins.get(record) {
             return Ok(path.clone());
         }
-        let matches = |bytes: &Vec<u8>| digest::of_bytes(bytes).eq_ignore_ascii_case(&record.sha256);
-        let bytes = if self.source.has(&record.file) {
-            self.checked(record, MAX_UNPACKED_BYTES)?
+        let path = if self.source.has(&record.file) {
+            self.check_twin(record)?;
+            twins::cached(setup, &record.sha256, self.source.stream(&record.file, Twin::MOST_BYTES)?.0)?
         } else {
-            let places = self.places(Path::new(&record.file), options);
-            let found = places.iter().filter_map(|place| read_file(place, MAX_UNPACKED_BYTES).ok()).find(matches);
-            let shown = self.source.shown(&record.file);
-            found.ok_or_else(|| Error::Input(format!("{} is missing; name that file with -m", shown.display())))?
+            let is_it =
+                |place: &PathBuf| place.is_file() && digest::of_file(place).is_ok_and(|is| record.has_hash(&is));
+            let Some(place) = self.places(Path::new(&record.file), options).into_iter().find(is_it) else {
+                bad_input!("{} is missing; name that file with -m", self.source.shown(&record.file).display())
+            };
+            twins::cached(setup, &record.sha256, File::open(&place).cannot("read", &place)?)?
         };
-        let path = cache_twin(&setup.cache.join("unpacked"), &record.sha256, &bytes)?;
         self.twins.insert(record.clone(), path.clone());
         Ok(path)
     }
-}
-
-fn cache_twin(folder: &Path, sha256: &str, bytes: &[u8]) -> Result<PathBuf> {
-    let path = folder.join(format!("twin-{sha256}.gguf"));
-    if std::fs::read(&path).is_ok_and(|cached| cached == bytes) {
-        let now = std::fs::FileTimes::new().set_accessed(SystemTime::now());
-        let _ = std::fs::File::open(&path).and_then(|file| file.set_times(now));
-        return Ok(path);
-    }
-    atomic::prepare(folder)?;
-    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-        let used = entry.metadata().and_then(|status| status.accessed());
-        if used.is_ok_and(|used| used.elapsed().is_ok_and(|idle| idle > TWIN_LIFE)) {
-            let _ = std::fs::remove_file(entry.path());
-        }
-    }
-    atomic::write_file(&path, bytes).map(|()| path)
 }
 
 fn side(record: &SideRecord, options: &LoadOptions) -> Side {

@@ -4,6 +4,7 @@
 
 mod atomic;
 mod corpus;
+mod cover;
 mod digest;
 mod discover;
 mod findings;
@@ -13,6 +14,9 @@ mod names;
 mod record;
 mod save;
 mod source;
+#[cfg(test)]
+mod tests;
+mod twins;
 mod zipped;
 
 use std::collections::BTreeSet;
@@ -20,8 +24,9 @@ use std::sync::{Mutex, PoisonError};
 
 pub use atomic::{prepare_for, write_named};
 pub use corpus::Corpus;
+pub use cover::{Candidate, cover};
 pub use discover::{Entry, discover, stored_under};
-pub use findings::{Findings, Known};
+pub use findings::Findings;
 pub use home::without_home;
 pub use load::{LoadOptions, Stored, load};
 pub use names::{FileNames, RunFiles, Variant, file_names};

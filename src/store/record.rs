@@ -295,6 +295,10 @@ impl RunRecord {
 }
 
 impl FileRecord {
+    pub fn has_hash(&self, sha256: &str) -> bool {
+        self.sha256.eq_ignore_ascii_case(sha256)
+    }
+
     fn check(&self, extension: &str) -> Result<(), String> {
         if !is_plain_name(&self.file) || !self.file.ends_with(extension) {
             Err(format!("{:?} is not the name of a {extension} file in the same folder", self.file))

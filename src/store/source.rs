@@ -13,8 +13,9 @@ use crate::error::{Error, IoContext, Result, bad_input};
 
 const MAX_ZIP_BYTES: u64 = 256 << 20;
 const MAX_ZIP_FILES: usize = 2048;
-/// Of all that a zip holds, and of all that is read from one entry.
-pub const MAX_UNPACKED_BYTES: u64 = 1 << 30;
+const MAX_UNPACKED_BYTES: u64 = 1 << 30;
+/// Of one entry's record and texts, which are held in memory.
+const MAX_READ_BYTES: u64 = 512 << 20;
 
 pub struct Source {
     /// The folder, or the zip.
@@ -32,7 +33,7 @@ struct Zip {
 impl Source {
     /// Returns the record's name and bytes too. A record that is named itself may have any name.
     pub fn open(path: &Path) -> Result<(Source, PathBuf, Vec<u8>)> {
-        let source = |path: &Path, zip| Source { path: path.to_owned(), zip, bytes_left: MAX_UNPACKED_BYTES };
+        let source = |path: &Path, zip| Source { path: path.to_owned(), zip, bytes_left: MAX_READ_BYTES };
         let (mut source, name) = if path.is_dir() {
             let is_case = path.join(CASE_FILE).exists() && !path.join(FINDING_FILE).exists();
             (source(path, None), if is_case { CASE_FILE } else { FINDING_FILE })
@@ -72,8 +73,24 @@ impl Source {
         }
     }
 
-    /// `name` must be a plain file name.
+    /// Reads a whole file into memory. `name` must be a plain file name.
     pub fn read(&mut self, name: &str, limit: u64) -> Result<Vec<u8>> {
+        let (shown, bytes_left) = (self.shown(name), self.bytes_left);
+        let (content, bytes) = self.stream(name, limit)?;
+        if bytes > bytes_left {
+            bad_input!(
+                "{} takes its finding over the limit of {} MiB for all texts",
+                shown.display(),
+                MAX_READ_BYTES >> 20
+            );
+        }
+        let content = read_all(content, bytes, limit, &shown)?;
+        self.bytes_left -= bytes;
+        Ok(content)
+    }
+
+    /// A file's content and stated size. The content ends one byte past that size at the latest.
+    pub fn stream(&mut self, name: &str, limit: u64) -> Result<(Box<dyn Read + '_>, u64)> {
         let shown = self.shown(name);
         if !self.has(name) {
             bad_input!("{} is missing", shown.display());
@@ -89,12 +106,16 @@ impl Source {
             }
             None => open_plain(&shown, libc::O_NOFOLLOW).map(|(file, bytes)| (bytes, Box::new(file) as _))?,
         };
-        if bytes <= limit && bytes > self.bytes_left {
-            bad_input!("the files of {} are over the limit of {} GiB", self.path.display(), MAX_UNPACKED_BYTES >> 30);
-        }
-        self.bytes_left = self.bytes_left.saturating_sub(bytes);
-        read_all(content, bytes, limit, &shown)
+        within(bytes, limit, &shown)?;
+        Ok((Box::new(content.take(bytes + 1)), bytes))
     }
+}
+
+fn within(bytes: u64, limit: u64, shown: &Path) -> Result<()> {
+    if bytes > limit {
+        bad_input!("{} is over the limit of {} MiB for such a file", shown.display(), limit >> 20);
+    }
+    Ok(())
 }
 
 /// The file and its size. Opening a named pipe would wait for ever, and reading a device might never end.
@@ -113,9 +134,7 @@ pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>> {
 }
 
 fn read_all(content: impl Read, stated: u64, limit: u64, shown: &Path) -> Result<Vec<u8>> {
-    if stated > limit {
-        bad_input!("{} is over the limit of {} MiB for such a file", shown.display(), limit >> 20);
-    }
+    within(stated, limit, shown)?;
     let mut bytes = Vec::new();
     content.take(stated + 1).read_to_end(&mut bytes).cannot("read", shown)?;
     if bytes.len() as u64 > stated {
