@@ -7,6 +7,9 @@ mod engine;
 mod error;
 mod explain;
 mod finding;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod interrupt;
 mod lab;
 mod model;

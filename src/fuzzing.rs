@@ -1,0 +1,170 @@
+//! What the targets in fuzz/ call. Each takes any bytes, and panics only on a bug of ours. Not a stable interface.
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use arbitrary::Unstructured;
+
+use crate::case::{Case, Run, Side, cost, fingerprint, rules};
+use crate::engine::protocol::{self, Request, Response};
+use crate::engine::tool::output::{self, Printed, Saved};
+use crate::engine::{EngineChoice, Failure, FailureKind, Setup};
+use crate::error::Result;
+use crate::lab::Rate;
+use crate::model::{Header, ModelFacts, Twin};
+use crate::shrink::{self, Hit, Oracle, Size};
+use crate::store::{LoadOptions, Stored};
+use crate::{cli, mutate};
+
+/// Candidates that one shrink may try, which keeps each input quick.
+const SHRINK_RUNS: u32 = 300;
+
+static SETUP: LazyLock<Arc<Setup>> = LazyLock::new(|| Setup::new(EngineChoice::Auto, false).expect("a cache folder"));
+
+/// A side that parses must print as a line that parses to the same side.
+pub fn side(bytes: &[u8]) {
+    let Ok(parsed) = Side::parse(&String::from_utf8_lossy(bytes)) else { return };
+    parsed.side.knobs.batching().largest_call();
+    let printed = parsed.side.to_string();
+    let again = Side::parse(&printed).unwrap_or_else(|cause| panic!("{printed:?} doesn't parse: {cause}")).side;
+    assert_eq!(again.to_string(), printed);
+    assert_eq!(again.knobs.differences(&parsed.side.knobs), []);
+}
+
+/// A finding.json or a case.json, with `text` beside it as data.txt.
+pub fn finding(bytes: &[u8], text: &[u8]) {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    for (name, content) in [("finding.json", bytes), ("data.txt", text)] {
+        std::fs::write(folder.path().join(name), content).expect("room for a file");
+    }
+    load(folder.path());
+}
+
+pub fn zip(bytes: &[u8]) {
+    let file = tempfile::NamedTempFile::new().expect("a temporary file");
+    std::fs::write(&file, bytes).expect("room for a file");
+    load(file.path());
+}
+
+/// Whatever loads must name no code to run, and be safe to reason about.
+fn load(path: &Path) {
+    let Ok(mut stored) = Stored::open(path) else { return };
+    stored.rank();
+    let Ok(case) = stored.case(&LoadOptions::default(), &SETUP) else { return };
+    for run in case.runs() {
+        assert!(run.side.variables.is_empty() && run.side.unknown.is_empty());
+        assert!(run.side.environment().values().all(|value| !value.contains(['/', '.'])));
+        let facts = SETUP.models.facts(&run.model).expect("a model that loaded");
+        rules::refusal(run, &facts, 256);
+        rules::effective(run, &facts);
+        cost::seconds(run, &facts, 1);
+        crate::campaign::ground(&case, &facts);
+    }
+    if let Ok(finding) = stored.finding(&LoadOptions::default(), &SETUP) {
+        finding.minimal.rate.repeats(0.01);
+        cli::print::comparison(&finding.minimal.comparison);
+    }
+}
+
+pub fn gguf(bytes: &[u8]) {
+    let Ok(header) = Header::parse(bytes) else { return };
+    ModelFacts::of(&header);
+    if let Ok(twin) = Twin::of_header(header) {
+        twin.facts();
+        assert!(twin.simpler().iter().all(|simpler| simpler.complexity() < twin.complexity()));
+    }
+}
+
+/// What llama.cpp's programs print, and the log-probabilities that llama-perplexity saves.
+pub fn tool_output(mut bytes: &[u8]) {
+    let log = String::from_utf8_lossy(bytes);
+    let printed = Printed::parse(&log);
+    assert_eq!(printed.chunk_nlls().len(), printed.running.len());
+    assert_eq!(Printed::parse(&printed.line()).running, printed.running);
+    output::flags(&log);
+    output::devices(&log);
+    output::loaded_libraries(&log);
+    output::token_list(&log);
+    output::objection(&log);
+    let lines = log.lines().map(String::from).collect();
+    Failure::new(FailureKind::Crash, output::stage(&log), String::new(), lines).signature();
+    if let Ok(saved) = Saved::read(&mut bytes) {
+        let row = &bytes[..saved.row_bytes().min(bytes.len())];
+        output::decode_row(row, &mut vec![0.0; saved.vocabulary]);
+    }
+}
+
+/// A message that is understood must be sent as bytes that mean the same.
+pub fn protocol(bytes: &[u8]) {
+    fn echo<T: serde::Serialize + serde::de::DeserializeOwned>(mut bytes: &[u8]) -> Option<Vec<u8>> {
+        let message: T = protocol::receive(&mut bytes).ok()?;
+        let mut sent = Vec::new();
+        protocol::send(&mut sent, &message).expect("a message that was received");
+        Some(sent)
+    }
+    // With a true length in front, the bytes reach the decoder.
+    let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
+    for echo in [echo::<Request>, echo::<Response>] {
+        for sent in [bytes, &framed].into_iter().filter_map(echo) {
+            assert_eq!(echo(&sent), Some(sent));
+        }
+    }
+}
+
+/// A made-up fault: the case must keep some tokens, and beyond that it shows in an arbitrary share of all cases.
+struct Scattered {
+    least_tokens: u32,
+    share: u8,
+    runs: u32,
+    sizes: Vec<Size>,
+}
+
+impl Scattered {
+    fn shows(&self, case: &Case) -> bool {
+        let is_runnable = |run: &Run| {
+            let batching = run.batching();
+            run.text.len() as u64 >= batching.tokens() && run.route.fits(batching.chunk, batching.batch)
+        };
+        case.runs().all(is_runnable)
+            && case.chunk_tokens() >= self.least_tokens
+            && fingerprint(case) as u8 >= self.share
+    }
+}
+
+impl Oracle for Scattered {
+    fn run(&mut self, case: &mut Case) -> Result<Option<Hit>> {
+        self.runs += 1;
+        Ok(self.shows(case).then(|| Hit { focus: Some(fingerprint(case) as usize % case.a.text.len()) }))
+    }
+
+    fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
+        Ok((1..=run.text.len()).collect())
+    }
+
+    fn improved(&mut self, case: &Case, _: Rate) -> Result<()> {
+        self.sizes.push(Size::of(case));
+        Ok(())
+    }
+
+    fn is_out_of_time(&self) -> bool {
+        self.runs >= SHRINK_RUNS
+    }
+}
+
+/// The mutator must give a valid case, and the shrinker must never grow it or lose its fault.
+pub fn search(bytes: &[u8]) {
+    let mut bytes = Unstructured::new(bytes);
+    let (least_tokens, share): (u8, u8) = bytes.arbitrary().unwrap_or_default();
+    let case = mutate::arbitrary_case(&mut bytes);
+    assert!(rules::align(&mut case.clone()));
+    for run in case.runs() {
+        let facts = SETUP.models.facts(&run.model).expect("a generated model");
+        assert_eq!(rules::refusal(run, &facts, 256), None);
+    }
+    let mut fault = Scattered { least_tokens: least_tokens.into(), share, runs: 0, sizes: vec![Size::of(&case)] };
+    let shrunk = shrink::shrink(case.clone(), Rate { hits: 5, runs: 5 }, Hit::default(), &mut fault);
+    let mut shrunk = shrunk.expect("an oracle that never fails").case;
+    assert!(fault.sizes.is_sorted_by(|earlier, later| earlier > later));
+    assert!(shrunk == case || fault.shows(&shrunk));
+    assert!(rules::align(&mut shrunk));
+}
