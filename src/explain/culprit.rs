@@ -10,22 +10,27 @@ use crate::verdict::Precision;
 /// Stands for the operation where the sides take different steps, so that one fault keeps one name.
 const SEVERAL: &str = "several operations";
 /// A culprit differs at least this many times as much as its inputs and the noise together.
-const MIN_GAIN: f64 = 1.5;
+const MIN_GAIN: f64 = 2.0;
 /// Of the tensors whose gain is within this factor of the best, the earliest is named.
 const NEAR_BEST: f64 = 2.0;
+/// The floor of the noise is its loud end. Where no tensor stands out above it, it is lowered by these factors.
+const QUIETER: [f64; 4] = [1.0, 4.0, 16.0, 64.0];
+/// The graph accounts for a fault if its logits differ by at least this share of what the KL suggests.
+const MIN_SHARE_IN_GRAPH: f64 = 0.02;
 
 #[derive(Clone, Copy)]
 pub enum Measure {
     /// Any bit counts.
     Bits,
-    /// Relative differences count, where they stand above this one.
-    Size { noise: f64 },
+    /// Relative differences count. The other two are those of the noise and of the fault, in the logits.
+    Size { noise: f64, fault: f64 },
 }
 
 impl Measure {
-    /// Logits with a deviation of 2 and a relative error of e have a KL near 2e².
-    pub fn beyond(precision: Precision) -> Measure {
-        Measure::Size { noise: (precision.floor() / 2.0).sqrt() }
+    pub fn beyond(precision: Precision, mean_kl: f64) -> Measure {
+        // Logits with a deviation of 2 and a relative error of e have a KL near 2e².
+        let relative = |kl: f64| (kl / 2.0).sqrt().min(1.0);
+        Measure::Size { noise: relative(precision.floor()), fault: relative(mean_kl) }
     }
 
     fn size(self, distance: f64) -> f64 {
@@ -38,23 +43,32 @@ impl Measure {
     fn noise(self) -> f64 {
         match self {
             Measure::Bits => 0.1,
-            Measure::Size { noise } => noise,
+            Measure::Size { noise, .. } => noise,
+        }
+    }
+
+    fn is_accounted_for(self, by: f64) -> bool {
+        match self {
+            Measure::Bits => by > 0.0,
+            Measure::Size { fault, .. } => by > fault * MIN_SHARE_IN_GRAPH,
         }
     }
 }
 
 pub fn find(graphs: &[Graph; 2], measure: Measure) -> Trace {
     let pairing = Pairing::new(graphs);
-    let mut trace = Trace { vanished: false, culprit: None, by_layer: Vec::new(), remark: None };
-    if let Some((tensor, remark)) = origin(&pairing, measure).and_then(|place| describe(&pairing, place)) {
-        (trace.culprit, trace.remark) = (Some(tensor), remark);
-    } else {
-        trace.remark = Some(match pairing.pairs[0].distance {
-            Some(0.0) => "The graphs give the same logits, so the difference arises after them.".into(),
-            Some(_) => "No tensor differs much more than its inputs.".into(),
-            None => "The two sides' tensors can't be paired.".into(),
-        });
-    }
+    let found = match pairing.pairs[0].distance {
+        None => Err("The two sides' tensors can't be paired."),
+        Some(distance) if !measure.is_accounted_for(distance) => {
+            Err("The graphs' own logits don't differ like this, so the fault arises after them.")
+        }
+        Some(_) => origin(&pairing, measure)
+            .and_then(|place| describe(&pairing, place))
+            .ok_or("No tensor differs much more than its inputs."),
+    };
+    let (culprit, remark) =
+        found.map_or_else(|why| (None, Some(why.into())), |(tensor, remark)| (Some(tensor), remark));
+    let mut trace = Trace { vanished: false, culprit, by_layer: Vec::new(), remark };
     let landmarks = pairing.pairs.iter().filter_map(|pair| {
         let node = pairing.nodes(&pair.members, 0).find(|node| node.is_landmark)?;
         Some((node.layer?, pair.distance?))
@@ -90,16 +104,15 @@ fn carried(pairing: &Pairing, measure: Measure) -> Vec<f64> {
 
 fn origin(pairing: &Pairing, measure: Measure) -> Option<usize> {
     let carried = carried(pairing, measure);
-    let gain = |place: usize| {
-        let inputs = pairing.ancestors(place).into_iter().map(|input| carried[input]).fold(0.0, f64::max);
-        (place, carried[place] / (inputs + measure.noise()))
-    };
+    let of_inputs = |place| pairing.ancestors(place).into_iter().map(|input| carried[input]).fold(0.0, f64::max);
     let compared = (0..carried.len()).filter(|place| pairing.pairs[*place].distance.is_some());
-    let gains: Vec<(usize, f64)> = compared.map(gain).collect();
-    let best = gains.iter().map(|(_, gain)| *gain).fold(0.0, f64::max);
-    let near_best = gains.into_iter().filter(|(_, gain)| *gain >= MIN_GAIN.max(best / NEAR_BEST));
+    let compared: Vec<(usize, f64)> = compared.map(|place| (place, of_inputs(place))).collect();
     let earliness = |place: &usize| pairing.nodes(&pairing.pairs[*place].members, 0).map(|node| node.order).min();
-    near_best.map(|(place, _)| place).min_by_key(earliness)
+    QUIETER.into_iter().find_map(|quieter| {
+        let gain = |(place, inputs): &(usize, f64)| carried[*place] / (inputs + measure.noise() / quieter);
+        let enough = MIN_GAIN.max(compared.iter().map(gain).fold(0.0, f64::max) / NEAR_BEST);
+        compared.iter().filter(|pair| gain(pair) >= enough).map(|(place, _)| *place).min_by_key(earliness)
+    })
 }
 
 fn only_moves_values(node: &Node) -> bool {

@@ -19,7 +19,10 @@ pub struct Change {
 pub fn plan(probe: &Probe) -> Result<[Vec<Change>; 2]> {
     let mut first = asked_for(probe)?;
     let mut later = Vec::new();
-    for &knob in Knob::ALL.iter().filter(|knob| can_matter(probe, **knob)) {
+    let mut knobs: Vec<Knob> = Knob::ALL.iter().copied().filter(|knob| can_matter(probe, *knob)).collect();
+    // Each switch costs new processes, and a device's are the likeliest to be the answer.
+    knobs.sort_by_key(|knob| knob.spec().kind == Kind::Switch { backend: "CPU" });
+    for knob in knobs {
         for change in changes_of(probe, knob) {
             let is_new = first.iter().all(|earlier| (&earlier.words, earlier.sides) != (&change.words, change.sides));
             let aligned = change.case.clone().map(|case| probe.aligned(case)).transpose()?.flatten();

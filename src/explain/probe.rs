@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 use crate::case::{Case, Run, rules};
 use crate::error::Result;
 use crate::finding::Evidence;
-use crate::lab::{Care, Lab};
+use crate::lab::{Care, Lab, Rate};
 use crate::verdict::{Comparison, Verdict};
 
 /// The chance that a flaky fault hides in one probe. An explanation makes some fifty.
 const RISK: f64 = 0.002;
 /// A fault that has never missed may still be a race.
 const MIN_REPEATS: u32 = 2;
+/// A flaky fault's rate is measured over this many runs, if a quarter of the time allows.
+const RATE_RUNS: u32 = 40;
 /// A KL that falls by this factor has gone, whatever the noise limit is now.
 const CLEAR_DROP: f64 = 100.0;
 
@@ -35,11 +37,13 @@ pub struct Probe<'a> {
     /// How long the unchanged case takes.
     pace: Duration,
     needs_fresh_process: bool,
+    /// The evidence's, and that of the unchanged case since.
+    rate: Rate,
 }
 
 impl<'a> Probe<'a> {
     pub fn new(lab: &'a mut Lab, evidence: &'a Evidence, deadline: Instant) -> Probe<'a> {
-        Probe { lab, evidence, deadline, pace: Duration::ZERO, needs_fresh_process: false }
+        Probe { lab, evidence, deadline, pace: Duration::ZERO, needs_fresh_process: false, rate: evidence.rate }
     }
 
     /// Whether the unchanged case shows the fault. If it didn't, every change would look like a cure.
@@ -48,12 +52,18 @@ impl<'a> Probe<'a> {
         // Twice, since a process's first run may be the only one with the fault. A failure ends its process anyway.
         let rounds = if self.evidence.comparison.failure().is_some() { 1 } else { 2 };
         for fresh in [false, true] {
-            self.needs_fresh_process = fresh;
+            (self.needs_fresh_process, self.rate) = (fresh, self.evidence.rate);
             let mut hits = 0;
             while hits < rounds && self.repeat(case)?.is_some_and(|answer| answer.fault_stays == Some(true)) {
                 hits += 1;
             }
             if hits == rounds {
+                let reserve = self.time_left() / 4 * 3;
+                while self.is_flaky() && self.rate.runs < RATE_RUNS && self.time_left() > reserve + self.pace {
+                    if self.repeat(case)?.is_none_or(|answer| answer.fault_stays != Some(true)) {
+                        break;
+                    }
+                }
                 return Ok(true);
             }
         }
@@ -74,7 +84,14 @@ impl<'a> Probe<'a> {
 
     /// Clean runs after which the fault counts as gone.
     pub fn repeats(&self) -> u32 {
-        self.evidence.rate.repeats(RISK).max(MIN_REPEATS)
+        // The measured rate may have been lucky by a standard deviation.
+        let Rate { hits, runs } = self.rate;
+        let luck = if self.is_flaky() { hits.isqrt() } else { 0 };
+        Rate { hits: (hits - luck).max(1), runs }.repeats(RISK).max(MIN_REPEATS)
+    }
+
+    pub fn is_flaky(&self) -> bool {
+        self.rate.is_flaky()
     }
 
     pub fn one_build(&self) -> bool {
@@ -122,16 +139,18 @@ impl<'a> Probe<'a> {
 
     fn repeat(&mut self, case: &Case) -> Result<Option<Answer>> {
         let mut last = None;
+        // Misses of the unchanged case lower its rate, so the count is fixed first.
         for _ in 0..self.repeats() {
             if !self.prepare() {
                 return Ok(None);
             }
             let start = Instant::now();
             let comparison = self.lab.compare(case, Care::Fresh)?;
+            let answer = read(&self.evidence.comparison, case, &comparison);
             if *case == self.evidence.case {
                 self.pace = start.elapsed();
+                self.rate.record(answer.fault_stays == Some(true));
             }
-            let answer = read(&self.evidence.comparison, case, &comparison);
             if answer.fault_stays != Some(false) {
                 return Ok(Some(answer));
             }

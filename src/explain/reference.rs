@@ -53,7 +53,7 @@ fn against_reference(probe: &mut Probe, side: usize, ubatch: u32) -> Result<Opti
         own_lab = Some(Lab::new([build.clone(), build.clone()])?);
     }
     let mut last = None;
-    for _ in 0..if probe.evidence.rate.is_flaky() { probe.repeats() } else { 1 } {
+    for _ in 0..if probe.is_flaky() { probe.repeats() } else { 1 } {
         if !probe.prepare() {
             return Ok(None);
         }

@@ -42,17 +42,17 @@ pub fn trace(probe: &mut Probe) -> Result<Option<Trace>> {
 }
 
 fn trace_case(probe: &mut Probe, case: &Case, untraced: &Comparison) -> Result<Option<Trace>> {
-    let measure = match (untraced.verdict, &untraced.noise) {
-        (Verdict::Rounding, _) => Measure::Bits,
-        (_, Some(noise)) => Measure::beyond(noise.precision),
-        (_, None) => Measure::beyond(Precision::QuantizedWeights),
-    };
+    let precision = untraced.noise.as_ref().map_or(Precision::QuantizedWeights, |noise| noise.precision);
     for _ in 0..probe.repeats().max(MIN_RUNS) {
         if !probe.prepare() {
             return Ok(None);
         }
         let Some(traced) = probe.lab.run_traced(case)? else { return Ok(None) };
         if shows_fault(&traced, untraced) {
+            let measure = match untraced.verdict {
+                Verdict::Rounding => Measure::Bits,
+                _ => Measure::beyond(precision, traced.difference.mean_kl),
+            };
             return Ok(Some(culprit::find(&traced.graphs, measure)));
         }
     }

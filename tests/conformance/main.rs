@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod explain;
 mod fetched;
 mod models;
 mod search;
