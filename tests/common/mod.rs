@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 pub mod samples;
+pub mod unpacked;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -5,4 +5,5 @@ mod common;
 mod explain;
 mod fetched;
 mod models;
+mod reports;
 mod search;

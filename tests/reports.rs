@@ -1,0 +1,115 @@
+//! The files of a finding, on the built-in llama.cpp.
+
+#![cfg(feature = "builtin")]
+
+mod common;
+
+use std::path::Path;
+
+use common::Sandbox;
+use common::unpacked::{HOSTILE_TEXT, Unpacked};
+use serde_json::{Value, json};
+
+/// Flash attention changes bits, so these sides always give a finding.
+const SIDES: &str = "--a '-fa off' --b '-fa on' --shrink-time 0s -- -c 24 -b 24 -ub 7 -t 1 --chunks 2";
+
+/// repro.c must see exactly the difference that pplfuzz saw, which it does only if it makes the same calls.
+#[track_caller]
+fn assert_program_sees_the_same(finding: &Unpacked, model: &Path) {
+    let prefix = Path::new(env!("PPLFUZZ_BUILTIN_HEADERS")).parent().unwrap();
+    let libraries = ["-lllama", "-lggml", "-lggml-cpu", "-lggml-base", "-lstdc++", "-lm", "-fopenmp"];
+    let printed = finding.program(&[finding.compile(prefix, &libraries)], model).exits(1).stdout;
+    let seen = &finding.record["minimal"]["comparison"]["difference"];
+    let (counts, rest) = printed.split_once(" positions, by up to ").unwrap();
+    assert!(counts.ends_with(&format!("differ at {} of {}", seen["differing"], seen["compared"])), "{printed}{seen}");
+    let largest = format!("{:.2e}", seen["max_logit_difference"].as_f64().unwrap());
+    assert_eq!(rest.lines().next().unwrap().parse::<f64>(), largest.parse(), "{printed}");
+}
+
+/// Saves a finding, edits its case, and has `shrink` confirm and save that as it is.
+fn edited(sandbox: &Sandbox, plain: &Unpacked, name: &str, edit: impl FnOnce(&mut Value)) -> Unpacked {
+    let mut record = plain.record.clone();
+    edit(&mut record["minimal"]["case"]);
+    std::fs::write(plain.folder.join("finding.json"), record.to_string()).unwrap();
+    let folder = shlex::try_quote(plain.folder.to_str().unwrap()).unwrap();
+    Unpacked::of(sandbox, "shrink", &format!("{folder} --shrink-time 0s --out {name}"))
+}
+
+#[test]
+fn the_program_travels_every_route_as_a_worker_does() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f16");
+    let plain = Unpacked::of(&sandbox, "shrink", &format!("-m {model} -f prose.txt {SIDES}"));
+    assert_program_sees_the_same(&plain, &sandbox.path(&model));
+    let routes = json!({
+        "pieces": {"sizes": [1, 9, 3]},
+        "stepwise": {"at": 15},
+        "split": {"at": 13},
+        "redo": {"at": 16, "count": 3},
+        "copy": {"at": 13},
+        "restore": {"at": 17},
+        "interleave": {"size": 5, "beside": 9},
+        "shift": {"at": 15, "by": 100},
+    });
+    for (name, numbers) in routes.as_object().unwrap() {
+        let route = json!({name: numbers});
+        let finding = edited(&sandbox, &plain, name, |case| case["b"]["route"] = route.clone());
+        assert_eq!(finding.record["minimal"]["case"]["b"]["route"], route);
+        assert_program_sees_the_same(&finding, &sandbox.path(&model));
+        assert!(finding.script(&[]).exits(125).stdout.contains("repro.c"));
+        assert!(finding.read("issue.md").contains("llama-perplexity cannot show this fault"));
+    }
+}
+
+#[test]
+fn the_program_runs_a_prelude_and_gives_each_side_its_switches() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f16");
+    let plain = Unpacked::of(&sandbox, "shrink", &format!("-m {model} -f prose.txt {SIDES}"));
+    let finding = edited(&sandbox, &plain, "prelude", |case| {
+        // This switch changes the bits of a quantized cache.
+        case["b"]["side"]["knobs"]["LLAMA_ATTN_ROT_DISABLE"] = "1".into();
+        case["b"]["side"]["knobs"]["cache-type-k"] = "q8_0".into();
+        let mut earlier = [case["b"].clone(), case["b"].clone(), case["b"].clone()];
+        earlier[0]["side"]["knobs"]["no-mmap"] = "on".into();
+        earlier[1]["side"]["knobs"]["ctx-size"] = "8".into();
+        case["b"]["prelude"] = json!(earlier);
+    });
+    let source = finding.read("repro.c");
+    // The last earlier run leaves its context to the run that counts.
+    assert_eq!([source.matches("release(true);").count(), source.matches("release(false);").count()], [1, 1]);
+    assert_program_sees_the_same(&finding, &sandbox.path(&model));
+    finding.script(&[]).exits(125);
+}
+
+#[test]
+fn a_hostile_text_under_a_path_with_spaces_stays_text() {
+    let sandbox = Sandbox::new();
+    let model = "my $(touch ran) model.gguf";
+    std::fs::rename(sandbox.path(&sandbox.model("llama", "f16")), sandbox.path(model)).unwrap();
+    sandbox.write("hostile.txt", HOSTILE_TEXT.repeat(2));
+    let finding = Unpacked::of(&sandbox, "shrink", &format!("-m '{model}' -f hostile.txt --out 'my findings' {SIDES}"));
+    assert!(finding.read("data.txt").starts_with("</script></pre>"));
+    assert_program_sees_the_same(&finding, &sandbox.path(model));
+    assert!(finding.script(&["no such build"]).exits(125).stdout.contains("found no llama-perplexity"));
+    assert!(!finding.ran_the_text());
+    let page = finding.read("report.html");
+    assert!(page.contains("&lt;") && !["</script", "<img", "\0"].iter().any(|raw| page.contains(raw)), "{page}");
+    assert!(!finding.read("issue.md").contains('\0'));
+}
+
+#[test]
+fn no_file_names_the_home_folder() {
+    let sandbox = Sandbox::new();
+    let home = sandbox.path("").canonicalize().unwrap().display().to_string();
+    let model = sandbox.model("llama", "f16");
+    let line =
+        format!("shrink --json -m {home}/{model} -f prose.txt --a 'KERNELS={home}/kernels -fa off' --b '-fa on'");
+    let mut command = sandbox.command(&format!("{line} --shrink-time 0s -- -c 8 -b 8 -t 1 --chunks 1"));
+    let found = common::Outcome::of(command.env("HOME", &home)).exits(1).json();
+    for name in ["repro.sh", "repro.c", "issue.md", "report.html"] {
+        let path = sandbox.path(found["findings"][0]["path"].as_str().unwrap()).join(name);
+        let content = std::fs::read_to_string(path).unwrap();
+        assert!(content.contains("KERNELS") && !content.contains(&home), "{name}: {content}");
+    }
+}
