@@ -1,5 +1,11 @@
-//! A differential fuzzer for llama.cpp.
+//! A differential fuzzer for llama.cpp. Most people want the `pplfuzz` program; this library lets another program
+//! compare two sides, and keeps the rest private.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/sweep_threads.rs")]
+//! ```
 
+mod api;
 mod campaign;
 mod case;
 mod cli;
@@ -21,8 +27,13 @@ mod store;
 mod terminal;
 mod verdict;
 
+pub use api::{Outcome, compare};
+pub use case::Expect;
 pub use cli::main;
 pub use engine::serve_if_worker;
+pub use error::Error;
+pub use perplexity::{Chunk, Summary};
+pub use verdict::Verdict;
 
 /// Properties run the same cases every time, so that a failure in CI is one anybody can repeat.
 #[cfg(test)]

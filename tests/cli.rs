@@ -113,3 +113,25 @@ fn a_search_that_can_test_nothing_is_never_clean() {
     let unloadable = sandbox.run(&format!("fuzz -m {model} --runs 5 -- --override-kv mamba2.block_count=int:9"));
     assert!(unloadable.exits(125).stderr.contains("load"));
 }
+
+#[test]
+fn completions_and_the_man_page_know_every_command() {
+    let sandbox = Sandbox::new();
+    let (completions, man) = (sandbox.run("completions bash").exits(0).stdout, sandbox.run("man").exits(0).stdout);
+    for command in ["fuzz", "shrink", "compare", "replay", "bisect", "perplexity", "model", "corpus"] {
+        assert!(
+            completions.contains(command) && man.contains(&format!(".SH PPLFUZZ {}", command.to_uppercase())),
+            "{command}"
+        );
+    }
+}
+
+#[test]
+fn the_librarys_example_runs() {
+    let sandbox = Sandbox::new();
+    let example = std::path::Path::new(env!("CARGO_BIN_EXE_pplfuzz")).with_file_name("examples/sweep_threads");
+    let mut command = std::process::Command::new(example);
+    command.args([sandbox.model("llama", "q4_0"), "prose.txt".into()]).current_dir(sandbox.path(""));
+    let printed = Outcome::of(command.env("PPLFUZZ_CACHE", sandbox.path("cache"))).exits(0).stdout;
+    assert_eq!(printed.matches("threads: identical").count(), 4);
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Keeping;
 use crate::case::{Case, Draw, Knob, Knobs, Model, Relation, Side};
 use crate::engine::{Build, BuildInfo, Stage};
-use crate::finding::{Finding, Trace};
+use crate::finding::{Evidence, Finding, Trace};
 use crate::model::{WeightType, families};
 use crate::store::{self, LoadOptions};
 use crate::verdict::{Comparison, Verdict};
@@ -83,7 +83,13 @@ fn symptom(finding: &Finding) -> Symptom {
 
 /// The switch that makes the fault go away. A device's comes last in the table, and says more than a general one.
 pub fn cure(finding: &Finding) -> Option<(Knob, String)> {
-    let case = &finding.minimal.case;
+    let Evidence { case, comparison, .. } = &finding.minimal;
+    // No switch touches the tokenizer.
+    if comparison.verdict == Verdict::Tokens
+        || comparison.failure().is_some_and(|failure| failure.stage == Stage::Tokenize)
+    {
+        return None;
+    }
     let flipped = finding.explanation.cures().into_iter().filter_map(|flip| Side::parse(&flip.change).ok());
     let mut switches: Vec<(Knob, String)> = flipped
         .flat_map(|parsed| parsed.side.knobs.iter().map(|(knob, value)| (knob, value.to_owned())).collect::<Vec<_>>())
@@ -103,22 +109,18 @@ fn needs(case: &Case) -> BTreeSet<(Knob, &str)> {
 
 /// Equal for findings with one cause.
 pub fn describe(finding: &Finding) -> String {
-    let (case, Symptom { what, family, .. }) = (&finding.minimal.case, symptom(finding));
-    let is_rounding = finding.minimal.comparison.verdict == Verdict::Rounding;
-    if let Some((knob, value)) = cure(finding) {
-        return format!("{} that {}={value} cures", if is_rounding { "rounding" } else { "a fault" }, knob.spelling());
+    let (Evidence { case, comparison, .. }, Symptom { what, family, .. }) = (&finding.minimal, symptom(finding));
+    let mut parts = vec![what];
+    parts.extend(family.map(|family| format!("in {family} models")));
+    let clause = |start: &str, words: Vec<String>| (!words.is_empty()).then(|| format!("{start} {}", words.join(" ")));
+    if case.relation == Relation::Given && comparison.verdict == Verdict::Rounding {
+        parts.extend(clause("from", differences(case).into_iter().map(|knob| knob.spelling().to_owned()).collect()));
+    } else if Symptom::of(case, comparison, None).family.is_some() {
+        let flags = needs(case).into_iter().filter(|(knob, _)| !knob.is_switch());
+        parts.extend(clause("with", flags.flat_map(|(knob, value)| Knobs::words(knob, value)).collect()));
     }
-    let family = family.map(|family| format!(", in {family} models")).unwrap_or_default();
-    let names: Vec<&str> = differences(case).into_iter().map(Knob::spelling).collect();
-    match case.relation == Relation::Given && is_rounding && !names.is_empty() {
-        true => format!("{what}, from {}", names.join(" ")),
-        false if Symptom::of(case, &finding.minimal.comparison, None).family.is_none() => what,
-        false => {
-            let needed: Vec<String> =
-                needs(case).into_iter().flat_map(|(knob, value)| Knobs::words(knob, value)).collect();
-            format!("{what}{family}{}{}", if needed.is_empty() { "" } else { ", with " }, needed.join(" "))
-        }
-    }
+    parts.extend(cure(finding).and_then(|(knob, value)| clause("gone with", Knobs::words(knob, &value))));
+    parts.join(", ")
 }
 
 #[derive(Clone)]
@@ -211,7 +213,9 @@ impl Causes {
     /// The known finding with the same cause as this one.
     pub fn twin_of(&self, finding: &Finding) -> Option<Cause> {
         let same = |cause: &&Cause| {
-            cause.finding.cause == finding.cause
+            let is_rounding = |finding: &Finding| finding.minimal.comparison.verdict == Verdict::Rounding;
+            let same_cure = cure(finding).is_some() && cure(finding) == cure(&cause.finding);
+            (cause.finding.cause == finding.cause || (same_cure && is_rounding(finding) == is_rounding(&cause.finding)))
                 && user_model(own_case(&cause.finding)) == user_model(own_case(finding))
         };
         self.known.iter().find(same).cloned()

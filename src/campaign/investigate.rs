@@ -102,19 +102,24 @@ impl<'a> Investigation<'a> {
 
     fn known_cause(&mut self, case: &Case, hit: &Comparison, symptom: &Symptom) -> Result<Option<Cause>> {
         let known = self.shared.causes().all();
-        for cause in known {
+        let (curable, others): (Vec<_>, Vec<_>) =
+            known.into_iter().partition(|cause| causes::cure(&cause.finding).is_some());
+        let by_symptom = others.iter().chain(curable.iter().filter(|_| hit.failure().is_some()));
+        if let Some(cause) = by_symptom.into_iter().find(|cause| cause.accounts_for(case, symptom)) {
+            return Ok(Some(cause.clone()));
+        }
+        for cause in curable {
             // A saved `rounding` doesn't stand for anything worse.
             let is_as_bad =
                 hit.verdict == Verdict::Rounding || cause.finding.minimal.comparison.verdict > Verdict::Rounding;
-            let explains = match causes::cure(&cause.finding) {
-                Some((knob, value)) if is_as_bad => {
-                    let cured = case.with_knob(knob, Some(&value));
-                    let comparison = self.lab.compare(&cured, Care::Search)?;
-                    comparison.verdict != Verdict::Skipped && !comparison.is_finding(&cured)
-                }
-                _ => cause.accounts_for(case, symptom),
-            };
-            if explains {
+            let Some((knob, value)) = causes::cure(&cause.finding).filter(|_| is_as_bad) else { continue };
+            let cured = case.with_knob(knob, Some(&value));
+            let comparison = self.lab.compare(&cured, Care::Search)?;
+            // Without the control, any fault that comes and goes would seem cured.
+            if comparison.verdict != Verdict::Skipped
+                && !comparison.is_finding(&cured)
+                && self.lab.compare(case, Care::Search)?.is_finding(case)
+            {
                 return Ok(Some(cause));
             }
         }
@@ -265,6 +270,7 @@ impl<'a> Investigation<'a> {
         }
         let Some(Evidence { comparison, rate, .. }) = confirmed else { return Ok(false) };
         (dossier.finding.minimal.comparison, dossier.finding.minimal.rate) = (comparison, rate);
+        self.tell(Event::Minimal);
         if let Some(loud) = dossier.finding.loud.take() {
             let case = padded(self.lab, &loud)?.case;
             dossier.finding.loud = self.confirmed(&case, Some(&loud.comparison))?;

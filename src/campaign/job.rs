@@ -134,8 +134,10 @@ impl<'a> Job<'a> {
         }
         self.queue.extend(self.guide.second_opinion(&draft, &comparison));
         if comparison.is_finding(case) {
+            let decoded = self.lab.decode_time();
             Investigation { job: self.index, shared: self.shared, lab: &mut self.lab, events: self.events }
                 .of_hit(case, &comparison)?;
+            self.tell(Event::DecodedForFinding(self.lab.decode_time() - decoded));
             self.guide.avoid(&draft);
         }
         Ok(true)

@@ -91,6 +91,10 @@ pub enum Event {
         searching: Duration,
         decoding: Duration,
     },
+    /// Time inside llama.cpp's decode while looking into a hit.
+    DecodedForFinding(Duration),
+    /// A smallest case is saved and confirmed; its explanation and reports are still to come.
+    Minimal,
 }
 
 /// What all the jobs of a campaign share.

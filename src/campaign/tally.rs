@@ -82,6 +82,7 @@ pub struct Tally {
     pub busy: BTreeMap<u32, String>,
     pub searching: Duration,
     pub decoding: Duration,
+    pub decoding_for_findings: Duration,
 }
 
 impl Tally {
@@ -114,6 +115,8 @@ impl Tally {
                     self.findings.push((path, finding));
                 }
             }
+            Event::DecodedForFinding(time) => self.decoding_for_findings += time,
+            Event::Minimal => {}
             Event::Unconfirmed(_) => self.unconfirmed += 1,
             Event::Timed { searching, decoding } => {
                 self.searching += searching;

@@ -5,6 +5,8 @@ mod inert;
 mod knob;
 mod knobs;
 pub mod limits;
+#[cfg(test)]
+mod reference;
 mod relation;
 mod route;
 pub mod rules;

@@ -4,6 +4,7 @@ mod bisect;
 mod compare;
 mod corpus;
 mod fuzz;
+mod manual;
 mod model;
 mod perplexity;
 pub mod print;
@@ -16,7 +17,10 @@ pub mod stored;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand};
+
+pub use compare::require_compared;
 
 use crate::engine::{EngineChoice, Setup};
 use crate::error::{Exit, Result};
@@ -56,6 +60,10 @@ enum Command {
     Corpus(corpus::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),
+    /// Print a completion script for a shell
+    Completions(manual::CompletionArguments),
+    /// Print the man page
+    Man,
 }
 
 /// Options of every command that runs llama.cpp.
@@ -78,11 +86,36 @@ impl Common {
     }
 }
 
+/// clap's message and its tips, without the usage that would bury them.
+fn one_line(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let lines =
+        text.lines().map(str::trim).take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let words: Vec<&str> = lines.filter(|line| !line.is_empty() && !line.contains("as a value, use")).collect();
+    let is_flag = error.kind() == ErrorKind::UnknownArgument && !text.contains("similar");
+    format!(
+        "{}{}\n",
+        words.join(" "),
+        if is_flag { "; llama.cpp's flags go inside --a and --b, or after --" } else { "" }
+    )
+}
+
 /// Runs the command line of the `pplfuzz` program.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            help.exit()
+        }
+        Err(error) => {
+            terminal::log(&one_line(&error));
+            return ExitCode::from(Exit::BadInput as u8);
+        }
+    };
     interrupt::listen();
     let result = match cli.command {
+        Command::Completions(arguments) => manual::completions(arguments),
+        Command::Man => manual::man(),
         Command::Fuzz(arguments) => fuzz::run(arguments),
         Command::Shrink(arguments) => shrink::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),

@@ -59,6 +59,7 @@ pub struct Progress<'a> {
     status: Status,
     last_shown: Instant,
     first_comparison: Option<Duration>,
+    first_minimal: Option<Duration>,
     log: Option<(PathBuf, std::io::Result<BufWriter<File>>)>,
 }
 
@@ -77,6 +78,7 @@ impl<'a> Progress<'a> {
             status,
             last_shown: start,
             first_comparison: None,
+            first_minimal: None,
             log: None,
         }
     }
@@ -115,6 +117,7 @@ impl<'a> Progress<'a> {
             Some(Event::Repeated { path, finding }) if !self.tally.has(path) => {
                 self.announce(path, finding, Some("saved by an earlier run, and met again".into()));
             }
+            Some(Event::Minimal) => self.first_minimal = self.first_minimal.or(Some(self.start.elapsed())),
             Some(Event::Unconfirmed(path)) => {
                 note!("a case didn't show again in fresh processes; it is in {}", path.display())
             }
@@ -226,6 +229,8 @@ impl<'a> Progress<'a> {
                 },
                 "timing": {
                     "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
+                    "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
+                    "decoding_for_findings": tally.decoding_for_findings.as_secs_f64(),
                     "searching": tally.searching.as_secs_f64(), "decoding": tally.decoding.as_secs_f64(),
                 },
             }));

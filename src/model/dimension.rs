@@ -59,7 +59,7 @@ dimensions! {
     LowRank = "low_rank", step 1, most 256;
     /// The size of the embedding that each layer gets for itself.
     PerLayerWidth = "per_layer_width", step 32, most 256;
-    Vocabulary = "vocabulary", step 1, most 65536;
+    Vocabulary = "vocabulary", step 1, most 262144;
 }
 
 impl Dimension {

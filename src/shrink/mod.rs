@@ -12,7 +12,7 @@ pub use size::Size;
 pub use text::padded;
 pub use tokens::lengthened;
 
-use crate::case::{Case, Run, fingerprint, rules};
+use crate::case::{Case, Relation, Run, fingerprint, rules};
 use crate::error::Result;
 use crate::lab::Rate;
 
@@ -95,6 +95,9 @@ impl Shrinker<'_> {
     fn attempt(&mut self, mut candidate: Case) -> Result<bool> {
         let differences = |case: &Case| case.a.side.knobs.differences(&case.b.side.knobs);
         let aligned = rules::align(&mut candidate);
+        if candidate.a == candidate.b && candidate.relation != Relation::Given {
+            candidate.relation = Relation::Repeat;
+        }
         let (size, allowed) = (Size::of(&candidate), differences(&self.best));
         let worthwhile =
             aligned && size < self.size && differences(&candidate).iter().all(|knob| allowed.contains(knob));

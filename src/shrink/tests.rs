@@ -144,6 +144,6 @@ proptest! {
         let small = shrunk(start.clone(), STEADY, shows);
         prop_assert!(shows(&small).is_some() && Size::of(&small) <= Size::of(&start));
         prop_assert_eq!(small.a.batching().tokens(), u64::from(least));
-        prop_assert_eq!(small.relation, start.relation);
+        prop_assert!(small.relation == start.relation || small.a == small.b);
     }
 }

@@ -1,7 +1,7 @@
 //! Passes that make the texts short and plain, and the padding that the stock tool demands.
 
 use super::Shrinker;
-use crate::case::{Case, Run, Text};
+use crate::case::{Case, Run, Text, fingerprint};
 use crate::error::Result;
 use crate::perplexity::Tokens;
 
@@ -9,8 +9,8 @@ const PLAIN_WORDS: &str =
     "the boat left at dawn and we rowed until the town was a line on the water then the wind came up ";
 /// One token in almost every vocabulary.
 const PLAIN_TOKEN: &[u8] = b" a";
-/// A text longer than this is cut in steps of a share of its length: single bytes would take too long, and the exact
-/// edge of a stack overflow moves from run to run.
+/// A text longer than this is cut in steps of a share of its length, and is left one step clear of the edge: single
+/// bytes would take too long, and the exact edge of a stack overflow moves from run to run and program to program.
 const FINE_BYTES: usize = 2048;
 const COARSE_STEPS: usize = 64;
 /// Tokens are made plain one by one only in a text of this many.
@@ -61,13 +61,22 @@ fn delete_blocks(shrinker: &mut Shrinker, mut text: Text) -> Result<()> {
         let indexes: Vec<usize> = (0..blocks).rev().filter(is_worth_trying).collect();
         for start in indexes.into_iter().map(|index| index * block) {
             let shorter = Text::from([text.between(0, start), text.between(start + block, text.len())].concat());
-            if shrinker.attempt(shrinker.best.with_text(&text, &shorter))? {
+            if has_margin(shrinker, &text, &shorter)? && shrinker.attempt(shrinker.best.with_text(&text, &shorter))? {
                 text = shorter;
             }
         }
         block /= 2;
     }
     Ok(())
+}
+
+/// Whether a long text still shows the fault with one step less in its middle.
+fn has_margin(shrinker: &mut Shrinker, old: &Text, new: &Text) -> Result<bool> {
+    let (middle, step) = (new.len() / 2, new.len() / COARSE_STEPS);
+    let mut closer =
+        shrinker.best.with_text(old, &[new.between(0, middle), new.between(middle + step, new.len())].concat().into());
+    Ok(new.len() <= FINE_BYTES
+        || (shrinker.tried.insert(fingerprint(&closer)) && shrinker.measure(&mut closer)?.is_some()))
 }
 
 pub fn make_plain(shrinker: &mut Shrinker) -> Result<()> {

@@ -1,0 +1,1 @@
+"""Benchmarks of the search and of its speed. scripts/bench runs them."""

@@ -1,0 +1,47 @@
+"""The benchmarks' command line. Each prints a Markdown table."""
+
+import argparse
+
+from . import alarms, bugs, speed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, meaning in [
+        ("bugs", "time to find real bugs of old builds, with no hint"),
+        ("guidance", "the same with parts of the guidance turned off"),
+        ("planted", "time to find planted faults, and what they shrink to"),
+    ]:
+        command = commands.add_parser(name, help=meaning)
+        command.add_argument("--seeds", type=int, default=5)
+        command.add_argument("--limit", type=int, default=120, help="seconds of search in a run")
+        command.add_argument("--only", nargs="+", help="names of bugs or faults")
+    commands.choices["guidance"].add_argument("--without", nargs="+", default=bugs.ABLATIONS, help="PART,... each")
+    command = commands.add_parser("alarms", help="false alarms on the built-in llama.cpp")
+    command.add_argument("--generated", type=int, default=20_000, help="comparisons on generated models")
+    command.add_argument("--real", type=int, default=200, help="comparisons on SmolLM2 Q4_K_M")
+    command.add_argument("--seed", type=int, default=1)
+    command = commands.add_parser("soak", help="memory, open files and false alarms over a long campaign")
+    command.add_argument("--minutes", type=int, default=30)
+    command.add_argument("--jobs", type=int, default=1)
+    command = commands.add_parser("speed", help="speed and memory, beside the stock loop")
+    command.add_argument("--only", nargs="+", choices=list(speed.MEASURES), default=list(speed.MEASURES))
+
+    given = parser.parse_args()
+    match given.command:
+        case "bugs":
+            return bugs.real(given.seeds, given.limit, given.only)
+        case "guidance":
+            return bugs.guidance(given.seeds, given.limit, given.only, given.without)
+        case "planted":
+            return bugs.planted(given.seeds, given.limit, given.only)
+        case "alarms":
+            return alarms.count(given.generated, given.real, given.seed)
+        case "soak":
+            return alarms.soak(given.minutes, given.jobs)
+        case _:
+            return speed.measure(given.only)
+
+
+raise SystemExit(main())

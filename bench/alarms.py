@@ -1,0 +1,61 @@
+"""False alarms on the built-in llama.cpp, how near its rounding comes to the limit, and a long run's resources."""
+
+import json
+import os
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from .common import REPOSITORY, Json, children, heading, megabytes, pplfuzz, result, row, smollm2, start
+
+
+def judge(title: str, summary: Json, log: Path) -> int:
+    """A finding is true when its cause is that of a case in corpora/regressions. Returns the number of others."""
+    stored = (REPOSITORY / "corpora/regressions").glob("**/finding.json")
+    listed = {json.loads(path.read_text())["cause"] for path in stored}
+    others = [finding for finding in summary["findings"] if finding["cause"] not in listed]
+    print(f"\n{title}: {summary['comparisons']} comparisons in {summary['seconds']:.0f} s")
+    print(f"{summary['coverage']['verdicts']}; {summary['unconfirmed']} unconfirmed, {summary['dropped_models']} dropped")
+    print(f"{len(summary['findings']) - len(others)} listed bugs, {len(others)} other findings")
+    for finding in others:
+        print(f"  {finding['path']}: {finding['cause']}")
+
+    records = defaultdict(list)
+    for line in log.read_text().splitlines():
+        record = json.loads(line)
+        if record["verdict"] == "rounding" and record["expect"] == "close":
+            records[record["precision"]].append(record)
+    heading("Precision", "Rounding cases", "Median KL, typical", "At the 99th percentile", "Over a third of the limit")
+    for precision, group in sorted(records.items()):
+        medians = sorted(record["kl"]["median"] for record in group)
+        near = sum(record["excess"] > 1 / 3 for record in group)
+        row([precision, len(group), f"{medians[len(medians) // 2]:.0e}", f"{medians[len(medians) * 99 // 100]:.0e}", near])
+    return len(others)
+
+
+def count(generated: int, real: int, seed: int) -> int:
+    # Kept, so that whatever is found can be looked at.
+    folder = Path(tempfile.mkdtemp(prefix="pplfuzz-alarms-"))
+    others = 0
+    for title, runs, model in [("Generated models", generated, []), ("SmolLM2", real, ["-m", str(smollm2("q4_k_m"))])]:
+        if runs:
+            log = folder / f"{title}.jsonl"
+            summary = pplfuzz("fuzz", *model, "--runs", runs, "--seed", seed, "--out", folder, "--log", log, "--json")
+            others += judge(title, summary, log)
+    return int(others > 0)
+
+
+def soak(minutes: int, jobs: int) -> int:
+    folder = Path(tempfile.mkdtemp(prefix="pplfuzz-soak-"))
+    log, corpus = folder / "log.jsonl", folder / "corpus"
+    fuzzer = start("fuzz", "--time", f"{minutes}m", "-j", jobs, "--out", folder, "--corpus", corpus, "--log", log, "--json")
+    heading("Minute", "Fuzzer, MB", "Workers, MB", "Open files")
+    began = time.monotonic()
+    for minute in sorted({1, *range(5, minutes, 5), minutes - 1}):
+        time.sleep(max(0.0, began + 60 * minute - time.monotonic()))
+        workers = sum(megabytes(worker, "VmRSS") for worker in children(fuzzer.pid))
+        files = len(os.listdir(f"/proc/{fuzzer.pid}/fd"))
+        row([minute, f"{megabytes(fuzzer.pid, 'VmRSS'):.0f}", f"{workers:.0f}", files])
+    summary = result(fuzzer)
+    return int(judge(f"Seed {summary['seed']}", summary, log) > 0)
