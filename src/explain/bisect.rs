@@ -73,8 +73,8 @@ mod tests {
 
     #[test]
     fn every_mix_of_skipped_builds_leaves_just_the_right_ones_undecided() {
-        for (good, skips) in (0..=6).flat_map(|good| (0..64).map(move |skips| (good, skips))) {
-            let letter = |place| ['b', 'g', '?', '?'][usize::from(place < good) + (skips >> place & 1) * 2];
+        for (good, skips) in (0..=6).flat_map(|good| (0..64usize).map(move |skips| (good, skips))) {
+            let letter = |place: usize| ['b', 'g', '?', '?'][usize::from(place < good) + ((skips >> place) & 1) * 2];
             let builds: String = (0..6).map(letter).collect();
             let (last_good, first_bad) = (builds.rfind('g'), builds.find('b'));
             let undecided = last_good.map_or(0, |place| place + 1)..first_bad.unwrap_or(6);

@@ -107,14 +107,14 @@ fn by_logits(probe: &mut Probe) -> Result<Option<String>> {
 
 fn sentence(found: &[(u32, Departures)], one_build: bool) -> Option<String> {
     let who = |departs: Departures| match departs {
-        [true, true] => "both sides depart",
-        [true, false] => "only side A departs",
-        [false, true] => "only side B departs",
-        [false, false] => "neither side departs",
+        [true, true] => "Both sides depart",
+        [true, false] => "Only side A departs",
+        [false, true] => "Only side B departs",
+        [false, false] => "Neither side departs",
     };
     let &(ubatch, first) = found.first()?;
     let whose = if one_build { "" } else { " on its own build" };
-    let start = format!("From {REFERENCE}{whose}, {} at -ub {ubatch}", who(first));
+    let fact = format!("{} from {REFERENCE}{whose}", who(first));
     let conclusion = match (first, one_build) {
         ([true, false], _) => ": side A is the odd one out",
         ([false, true], _) => ": side B is the odd one out",
@@ -123,10 +123,13 @@ fn sentence(found: &[(u32, Departures)], one_build: bool) -> Option<String> {
     };
     Some(match found.get(1) {
         Some(&(other, second)) if second != first => {
-            format!("{start}, but {} at -ub {other}: the reference itself depends on the ubatch.", who(second))
+            format!(
+                "{fact} at -ub {ubatch}. {} from it at -ub {other}, so it depends on the ubatch itself.",
+                who(second)
+            )
         }
-        Some((other, _)) => format!("{start} as at -ub {other}{conclusion}."),
-        None => format!("{start}{conclusion}."),
+        Some((other, _)) => format!("{fact} at -ub {ubatch} or {other}{conclusion}."),
+        None => format!("{fact} at -ub {ubatch}{conclusion}."),
     })
 }
 
