@@ -110,7 +110,9 @@ impl Build {
             (_, Some(llama), Ok(headers)) => match adapter::compile(headers, &setup.cache) {
                 Ok(adapter) => {
                     let source = WorkerSource::library(&parts, llama.clone(), adapter);
-                    return Build::through_worker(name, source, Some(parts), environment, setup);
+                    // A preloaded stranger can keep a worker from getting as far as listing its libraries.
+                    return Build::through_worker(name, source, Some(parts.clone()), environment, setup)
+                        .or_else(|error| parts.require_own(name, &preloaded(environment)).and(Err(error)));
                 }
                 Err(cause) => Some(cause),
             },
@@ -250,6 +252,11 @@ impl Build {
             system: self.system.clone(),
         })
     }
+}
+
+fn preloaded(environment: &BTreeMap<String, String>) -> Vec<PathBuf> {
+    let list = environment.get("LD_PRELOAD").cloned().or(std::env::var("LD_PRELOAD").ok()).unwrap_or_default();
+    list.split([':', ' ']).flat_map(std::fs::canonicalize).collect()
 }
 
 /// The switches whose backend is present and, in a user's build, whose name is in its code.

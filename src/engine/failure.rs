@@ -60,8 +60,14 @@ const MEMORY_MESSAGES: &[&str] = &[
 ];
 
 /// llama.cpp's words for refusals by rule that `case::rules` can't foresee.
-const RULE_MESSAGES: &[&str] =
-    &["requires flash_attn", "does not divide", "does not support", "n_seq_max must", "not implemented for"];
+const RULE_MESSAGES: &[&str] = &[
+    "requires flash_attn",
+    "does not divide",
+    "does not support",
+    "n_seq_max must",
+    "not implemented for",
+    "invalid value for main_gpu",
+];
 
 impl Failure {
     /// Reads the log, which may show that the fault isn't llama.cpp's.

@@ -1,0 +1,219 @@
+//! The shapes that a user's build comes in, and the ways to name one.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use crate::common::{Outcome, Sandbox};
+use crate::fetched::build;
+use crate::stock::compile;
+
+/// These two give a Mamba-2 model with groups of heads very different perplexities, which tells whose code ran.
+const OLD: u32 = 6191;
+const NEW: u32 = 6441;
+const FLAGS: &str = "-c 32 -b 32 -t 1 --chunks 2";
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.run("model new mamba2 --set ssm_groups=2 --set ssm_heads_per_group=2 -o m.gguf").exits(0);
+    sandbox
+}
+
+fn perplexity(side: &str) -> String {
+    format!("perplexity {side} -m m.gguf -f prose.txt {FLAGS}")
+}
+
+fn compare(a: &str, b: &str) -> String {
+    format!("compare -m m.gguf -f prose.txt --a '{a}' --b '{b}' --json -- {FLAGS}")
+}
+
+fn copy_files(from: &Path, to: &Path, wanted: impl Fn(&str) -> bool) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().flatten().filter(|entry| wanted(&entry.file_name().to_string_lossy())) {
+        fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+    }
+}
+
+/// Copies a build's own libraries and two programs, and links to the libraries of its dependencies.
+fn copy_binaries(number: u32, programs: &Path, libraries: &Path) {
+    let prefix = build(number);
+    let (bin, lib) = (Path::new(&prefix).join("bin"), Path::new(&prefix).join("lib"));
+    copy_files(&bin, programs, |name| name == "llama-perplexity" || name == "llama-tokenize");
+    copy_files(&lib, libraries, |name| name.starts_with("libllama") || name.starts_with("libggml"));
+    for entry in fs::read_dir(lib).unwrap().flatten().filter(|entry| entry.path().is_file()) {
+        if !libraries.join(entry.file_name()).exists() {
+            symlink(entry.path(), libraries.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+fn copy_headers(number: u32, llama: &Path, ggml: &Path) {
+    let include = Path::new(&build(number)).join("include");
+    copy_files(&include, llama, |name| name.starts_with("llama"));
+    copy_files(&include, ggml, |name| name.starts_with("gg"));
+}
+
+fn check_out(sandbox: &Sandbox, number: u32) {
+    copy_headers(number, &sandbox.path("checkout/include"), &sandbox.path("checkout/ggml/include"));
+}
+
+/// Leaves `checkout/build` as CMake would.
+fn cmake_build(sandbox: &Sandbox, number: u32) {
+    check_out(sandbox, number);
+    let bin = sandbox.path("checkout/build/bin");
+    copy_binaries(number, &bin, &bin);
+    let source = sandbox.path("checkout").display().to_string();
+    let cache = format!("BUILD_SHARED_LIBS:BOOL=ON\nllama.cpp_SOURCE_DIR:STATIC={source}\n");
+    sandbox.write("checkout/build/CMakeCache.txt", cache);
+}
+
+/// Both engines run that build's code, and no other's.
+#[track_caller]
+fn assert_runs_as(sandbox: &Sandbox, side: &str, number: u32) {
+    let wanted = sandbox.run(&perplexity(&build(number))).exits(0).stdout;
+    for engine in ["library", "tool"] {
+        assert_eq!(sandbox.run(&perplexity(&format!("{side} --engine {engine}"))).exits(0).stdout, wanted, "{engine}");
+    }
+}
+
+#[test]
+fn a_cmake_build_is_found_from_its_checkout_its_folder_or_a_program() {
+    let sandbox = sandbox();
+    cmake_build(&sandbox, NEW);
+    for name in ["checkout", "checkout/build", "checkout/build/bin/", "checkout/build/bin/llama-perplexity"] {
+        assert_runs_as(&sandbox, name, NEW);
+    }
+}
+
+#[test]
+fn a_release_archive_without_headers_goes_through_the_tool_engine() {
+    let sandbox = sandbox();
+    for (archive, folder) in [("zip", "zip/build/bin"), ("tar", "tar/llama-b6441")] {
+        copy_binaries(NEW, &sandbox.path(folder), &sandbox.path(folder));
+        let outcome = sandbox.run(&compare(archive, &build(NEW))).exits(0);
+        assert_eq!(outcome.json()["verdict"], "indistinguishable");
+        assert!(outcome.stderr.contains("it has no llama.h"), "{}", outcome.stderr);
+    }
+    sandbox.run(&perplexity("tar --engine library")).refuses(&["no llama.h", "--engine tool"]);
+}
+
+#[test]
+fn backends_that_are_loaded_at_run_time_are_found() {
+    let sandbox = sandbox();
+    cmake_build(&sandbox, NEW);
+    // The linked CPU backend offers nothing, and the real one comes as a plug-in, as with GGML_BACKEND_DL.
+    fs::rename(sandbox.path("checkout/build/bin/libggml-cpu.so"), sandbox.path("kernels.so")).unwrap();
+    compile(&sandbox, "checkout/build/bin/libggml-cpu.so", "void *ggml_backend_cpu_reg(void) { return 0; }");
+    sandbox.run(&perplexity("checkout/build")).exits(125);
+    let plug_in = format!(
+        "#include <dlfcn.h>\nint ggml_backend_score(void) {{ return 1; }}\nvoid *ggml_backend_init(void) {{ \
+         return ((void *(*)(void))dlsym(dlopen({:?}, RTLD_NOW | RTLD_DEEPBIND), \"ggml_backend_cpu_reg\"))(); }}",
+        sandbox.path("kernels.so")
+    );
+    compile(&sandbox, "checkout/build/bin/libggml-cpu-x64.so", &plug_in);
+    assert_runs_as(&sandbox, "checkout/build", NEW);
+}
+
+#[test]
+fn a_bare_name_is_looked_up_on_the_path_and_a_tilde_is_the_home() {
+    let sandbox = sandbox();
+    let mut command = sandbox.command(&compare("llama-cli", "~/mine/bin/llama-perplexity -m ~/m.gguf"));
+    symlink(build(NEW), sandbox.path("mine")).unwrap();
+    command.env("PATH", format!("{}/bin:{}", build(NEW), std::env::var("PATH").unwrap()));
+    assert_eq!(Outcome::of(command.env("HOME", sandbox.path("."))).exits(0).json()["verdict"], "identical");
+}
+
+#[test]
+fn a_copy_of_a_build_is_identical_to_it() {
+    let sandbox = sandbox();
+    copy_binaries(NEW, &sandbox.path("copy/bin"), &sandbox.path("copy/lib"));
+    copy_headers(NEW, &sandbox.path("copy/include"), &sandbox.path("copy/include"));
+    assert_eq!(sandbox.run(&compare(&build(NEW), "copy")).exits(0).json()["verdict"], "identical");
+}
+
+#[test]
+fn a_folder_is_followed_through_a_checkout_and_a_rebuild() {
+    let sandbox = sandbox();
+    cmake_build(&sandbox, OLD);
+    assert_runs_as(&sandbox, "checkout/build", OLD);
+    // The new headers lay the structs out differently from the old libraries.
+    check_out(&sandbox, NEW);
+    sandbox.run(&perplexity("checkout/build --engine library")).refuses(&["changed after it was built", "rebuild"]);
+    assert_eq!(sandbox.run(&compare("checkout/build", &build(OLD))).exits(0).json()["verdict"], "indistinguishable");
+    cmake_build(&sandbox, NEW);
+    assert_runs_as(&sandbox, "checkout/build", NEW);
+}
+
+#[test]
+fn a_rebuild_in_the_middle_of_a_command_ends_it() {
+    let sandbox = sandbox();
+    cmake_build(&sandbox, NEW);
+    let touch = "#include <utime.h>\n__attribute__((constructor)) static void touch(void) { \
+                 utime(\"checkout/build/bin/libllama.so\", 0); }";
+    let toucher = compile(&sandbox, "touch.so", touch);
+    for engine in ["library", "tool"] {
+        let side = format!("LD_PRELOAD={toucher} checkout/build --engine {engine}");
+        sandbox.run(&perplexity(&side)).refuses(&["was rebuilt", "start again"]);
+    }
+}
+
+#[test]
+fn the_other_side_s_libraries_are_outranked_or_refused() {
+    let sandbox = sandbox();
+    cmake_build(&sandbox, NEW);
+    assert_runs_as(&sandbox, &format!("LD_LIBRARY_PATH={}/lib checkout/build", build(OLD)), NEW);
+    for (engine, library) in [("library", "libllama"), ("library", "libggml-cpu"), ("tool", "libggml-cpu")] {
+        let side = format!("LD_PRELOAD={}/lib/{library}.so {} --engine {engine}", build(OLD), build(NEW));
+        sandbox.run(&perplexity(&side)).refuses(&[&format!("{OLD}/lib/"), "instead of its own", "LD_PRELOAD"]);
+    }
+}
+
+#[test]
+fn a_pinned_knob_that_a_build_lacks_is_an_error() {
+    let sandbox = sandbox();
+    for engine in ["library", "tool"] {
+        for (before, after, lacking) in [("", "--no-host", "--no-host"), ("GGML_CPU_DISABLE_FUSION=1", "", "FUSION")] {
+            let side = format!("{before} {} {after} --engine {engine}", build(NEW));
+            sandbox.run(&perplexity(&side)).refuses(&["lacks", lacking, "leave it out"]);
+        }
+    }
+}
+
+#[test]
+fn without_a_compiler_the_tool_engine_takes_over() {
+    let sandbox = sandbox();
+    let mut command = sandbox.command(&perplexity(&build(NEW)));
+    let outcome = Outcome::of(command.env("CC", "no-such-cc").env("PPLFUZZ_CACHE", sandbox.path("cache"))).exits(0);
+    assert!(outcome.stderr.contains("`no-such-cc` can't be run"), "{}", outcome.stderr);
+    assert_eq!(outcome.stdout, sandbox.run(&perplexity(&build(NEW))).stdout);
+}
+
+#[test]
+fn a_pasted_server_command_is_a_side() {
+    let sandbox = sandbox();
+    let pasted =
+        format!("{}/bin/llama-server -m m.gguf -c 24 --port 8080 --temp 0.6 -ngl 99 --jinja -np 4", build(NEW));
+    for (engine, verdict) in [("library", "identical"), ("tool", "indistinguishable")] {
+        let line = format!("compare -f prose.txt --a '{pasted}' --b '' --engine {engine} --json -- -b 24 --chunks 1");
+        let outcome = sandbox.run(&line).exits(0);
+        assert_eq!(
+            (&outcome.json()["verdict"], &outcome.json()["difference"]["compared"]),
+            (&verdict.into(), &11.into())
+        );
+        assert_eq!(outcome.stderr.matches("--jinja --port --temp -np").count(), 1, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn each_side_may_have_its_own_model() {
+    let sandbox = sandbox();
+    let [exact, rounded] = ["f32", "f16"].map(|weights| sandbox.model("llama", weights));
+    sandbox.run("model new llama --seed 5 -o other.gguf").exits(0);
+    for engine in ["library", "tool"] {
+        for (model, verdict) in [(rounded.as_str(), "rounding"), ("other.gguf", "wrong")] {
+            let sides = format!("--a '{} -m {exact}' --b '-m {model}' --engine {engine}", build(NEW));
+            let outcome = sandbox.run(&format!("compare -f prose.txt {sides} --json -- {FLAGS}")).exits(1);
+            assert_eq!(outcome.json()["verdict"], verdict);
+        }
+    }
+}
