@@ -124,14 +124,6 @@ fn a_bare_name_is_looked_up_on_the_path_and_a_tilde_is_the_home() {
 }
 
 #[test]
-fn a_copy_of_a_build_is_identical_to_it() {
-    let sandbox = sandbox();
-    copy_binaries(NEW, &sandbox.path("copy/bin"), &sandbox.path("copy/lib"));
-    copy_headers(NEW, &sandbox.path("copy/include"), &sandbox.path("copy/include"));
-    assert_eq!(sandbox.run(&compare(&build(NEW), "copy")).exits(0).json()["verdict"], "identical");
-}
-
-#[test]
 fn a_folder_is_followed_through_a_checkout_and_a_rebuild() {
     let sandbox = sandbox();
     cmake_build(&sandbox, OLD);
@@ -214,6 +206,48 @@ fn each_side_may_have_its_own_model() {
             let sides = format!("--a '{} -m {exact}' --b '-m {model}' --engine {engine}", build(NEW));
             let outcome = sandbox.run(&format!("compare -f prose.txt {sides} --json -- {FLAGS}")).exits(1);
             assert_eq!(outcome.json()["verdict"], verdict);
+        }
+    }
+}
+
+fn fuzz(sandbox: &Sandbox, [a, b]: [&str; 2], options: &str) -> Outcome {
+    sandbox
+        .run(&format!("fuzz -m m.gguf --a {a} --b {b} --seed 1 --jobs 1 --time 1h --shrink-time 1h {options} --json"))
+}
+
+fn assert_the_fault_between_two_builds_is_found_and_shrunk(engine: &str) {
+    let sandbox = sandbox();
+    let options = format!("--expect close --runs 20 --max-findings 1 --engine {engine}");
+    let result = fuzz(&sandbox, [&build(OLD), &build(NEW)], &options).exits(1).json();
+    let finding = &result["findings"][0];
+    assert!(finding["verdict"] == "wrong" && finding["chunk_tokens"].as_u64().unwrap() <= 8, "{result}");
+    let path = finding["path"].as_str().unwrap();
+    for (older, code) in [(OLD, 1), (6999, 0)] {
+        let builds = format!("--build-a {} --build-b {}", build(older), build(NEW));
+        sandbox.run(&format!("replay {path} {builds} --engine {engine}")).exits(code);
+    }
+}
+
+#[test]
+fn the_library_engine_finds_and_shrinks_a_real_fault_between_two_builds() {
+    assert_the_fault_between_two_builds_is_found_and_shrunk("library");
+}
+
+#[test]
+fn the_tool_engine_finds_and_shrinks_a_real_fault_between_two_builds() {
+    assert_the_fault_between_two_builds_is_found_and_shrunk("tool");
+}
+
+#[test]
+fn healthy_builds_and_copies_give_no_finding() {
+    let sandbox = sandbox();
+    copy_binaries(NEW, &sandbox.path("copy/bin"), &sandbox.path("copy/lib"));
+    copy_headers(NEW, &sandbox.path("copy/include"), &sandbox.path("copy/include"));
+    for (engine, runs) in [("library", 100), ("tool", 20)] {
+        for (other, expect) in [(&build(6999)[..], "close"), ("copy", "identical")] {
+            let options = format!("--expect {expect} --runs {runs} --engine {engine}");
+            let result = fuzz(&sandbox, [&build(NEW), other], &options).exits(0).json();
+            assert!(result["comparisons"].as_u64().unwrap() >= runs * 9 / 10, "{result}");
         }
     }
 }
