@@ -86,6 +86,7 @@ pub fn tool_output(mut bytes: &[u8]) {
     output::loaded_libraries(&log);
     output::token_list(&log);
     output::objection(&log);
+    output::refusal(&log);
     let lines = log.lines().map(String::from).collect();
     Failure::new(FailureKind::Crash, output::stage(&log), String::new(), lines).signature();
     if let Ok(saved) = Saved::read(&mut bytes) {

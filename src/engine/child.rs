@@ -83,10 +83,7 @@ impl Child {
     }
 
     pub fn failure(&self, kind: FailureKind, stage: Stage, message: String) -> Failure {
-        let output = self.output(LOG_BYTES);
-        let printable = |line: &str| line.chars().filter(|c| !c.is_control()).take(400).collect::<String>();
-        let lines: Vec<String> = output.lines().map(printable).filter(|line| !line.trim().is_empty()).collect();
-        Failure::new(kind, stage, message, lines[lines.len().saturating_sub(LOG_LINES)..].to_vec())
+        Failure::new(kind, stage, message, last_lines(&self.output(LOG_BYTES)))
     }
 
     /// Says how a child that has stopped answering ended, and ends it if it hasn't.
@@ -125,6 +122,15 @@ impl Drop for Child {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+/// The end of a log, safe to print.
+pub fn last_lines(log: &str) -> Vec<String> {
+    let printable = |line: &str| line.chars().filter(|c| !c.is_control()).take(400).collect::<String>();
+    let shown = log.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
+    let mut lines: Vec<String> = shown.take(LOG_LINES).collect();
+    lines.reverse();
+    lines
 }
 
 fn confine(parent: u32, descriptors: &[RawFd]) -> io::Result<()> {

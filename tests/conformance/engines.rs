@@ -266,6 +266,18 @@ fn exit_0_without_results_is_a_failure() {
     assert_eq!(Outcome::of(&mut bench.perplexity("-f prose.txt -c 32")).exits(1).stdout, "");
 }
 
+/// This build's sliding-window cache is too small for three sequences, and its tool then exits 0.
+#[test]
+fn a_failed_decode_is_a_refusal_with_llama_cpp_s_reason() {
+    for engine in ["library", "tool"] {
+        let bench = Bench::new(build(5649), engine);
+        bench.sandbox.run("model new gemma3 -o window.gguf").exits(0);
+        let flags = "-m window.gguf -f prose.txt -c 65 -b 200 -ub 32 --chunks 4";
+        let stderr = Outcome::of(&mut bench.perplexity(flags)).exits(1).stderr;
+        assert!(stderr.contains("while decoding: decode: failed to find a memory slot"), "{stderr}");
+    }
+}
+
 #[test]
 fn the_tool_gets_unknown_flags_and_every_setting_spelled_out() {
     let bench = lone_tool(7880, r#"echo " $* " >words"#);

@@ -83,7 +83,7 @@ fn assert_generated_models_match(number: u32) {
         "-c 129 -b 128 -ub 127",
         "-c 8 -b 256 -ub 31 --chunks 40",
         "-c 300 -b 600 --chunks 2",
-        "-c 65 -b 200 -ub 32 --chunks 4",
+        "-c 65 -b 200 -ub 32 --chunks 4 --swa-full",
         "",
     ];
     let sandbox = Sandbox::new();

@@ -83,8 +83,9 @@ impl ToolEngine {
 
     /// The log is written by a thread of its own, so its end may be missing, and with it the stage and the cause.
     fn failure(&self, run: &Run, chunks: usize, mut ended: Ended) -> Stop {
-        let says_enough =
-            |log: &str| output::gave_up(log) || output::objection(log).is_some() || output::stage(log) == Stage::Decode;
+        let says_enough = |log: &str| {
+            output::refusal(log).is_some() || output::objection(log).is_some() || output::stage(log) == Stage::Decode
+        };
         for _ in 1..FAILURE_TRIES {
             if says_enough(&ended.log) {
                 break;
@@ -189,7 +190,7 @@ impl ToolEngine {
         let chunks = scores.batching.chunks_in(scores.tokens.len());
         for _ in 0..MAX_TRIES {
             let ended = self.start(run, chunks, false)?.finish()?;
-            if !ended.status.success() || output::gave_up(&ended.log) {
+            if !ended.status.success() || output::refusal(&ended.log).is_some() {
                 return Err(self.failure(run, chunks, ended));
             }
             let printed = Printed::parse(&ended.log);

@@ -133,11 +133,12 @@ pub fn objection(log: &str) -> Option<String> {
     Some(format!("llama-perplexity says: {line}{way_out}"))
 }
 
-/// Whether llama.cpp returned an error. Some builds go on to crash, which is the tool's doing and not the library's.
-pub fn gave_up(log: &str) -> bool {
-    ["failed to load model", "failed to create context", "failed to eval", "failed to decode"]
-        .iter()
-        .any(|words| log.contains(words))
+/// Where llama.cpp returned an error, the log up to its reason. The tool adds the same words to every refusal, then its
+/// timings, and in some builds a crash of its own.
+pub fn refusal(log: &str) -> Option<&str> {
+    let marks = ["failed to load model", "failed to create context", "failed to eval", "failed to decode"];
+    let first = marks.iter().filter_map(|mark| log.find(mark)).min()?;
+    Some(&log[..log[..first].rfind('\n').unwrap_or(log.len())])
 }
 
 /// The start of a `--kl-divergence-base` file. A row for each scored position follows it.
@@ -258,7 +259,7 @@ mod tests {
         fn no_output_causes_a_panic(log in r"(\[[12]\]|Final estimate|Available devices\n| MiB free\)| \(|: |-|  |[,.\n1é\[\]]){0,40}") {
             let printed = Printed::parse(&log);
             prop_assert_eq!(printed.chunk_nlls().len(), printed.running.len());
-            let _ = (flags(&log), devices(&log), token_list(&log), stage(&log), objection(&log), loaded_libraries(&log));
+            let _ = (flags(&log), devices(&log), token_list(&log), stage(&log), objection(&log), refusal(&log), loaded_libraries(&log));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use super::output;
-use crate::engine::child::{Child, TICK, Watch};
+use crate::engine::child::{self, Child, TICK, Watch};
 use crate::engine::{Failure, FailureKind, Setup, Stage, Stop};
 use crate::error::{IoContext, Result};
 use crate::terminal;
@@ -112,16 +112,12 @@ impl Ended {
         if let Some(objection) = output::objection(&self.log) {
             return Failure::new(FailureKind::Unsupported, stage, objection, Vec::new());
         }
-        let message = match self.status.code() {
-            _ if output::gave_up(&self.log) => "llama.cpp gave up".into(),
-            Some(0) => "exited with code 0, but without its results".into(),
-            Some(1) => "exited with code 1".into(),
+        let (message, log) = match (output::refusal(&self.log), self.status.code()) {
+            (Some(log), _) => ("llama.cpp gave up", log),
+            (_, Some(0)) => ("exited with code 0, but without its results", &self.log[..]),
+            (_, Some(1)) => ("exited with code 1", &self.log[..]),
             _ => return self.child.death(stage),
         };
-        let mut failure = self.child.failure(FailureKind::Refused, stage, message);
-        // The tool ends every refusal with the same words, which would hide libllama's reason.
-        let own = failure.log.iter().rev().take_while(|line| line.starts_with("main:") || line.starts_with("common_"));
-        failure.log.truncate((failure.log.len() - own.count()).max(1));
-        failure
+        Failure::new(FailureKind::Refused, stage, message.into(), child::last_lines(log))
     }
 }
