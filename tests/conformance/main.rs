@@ -3,9 +3,9 @@
 mod builds;
 #[path = "../common/mod.rs"]
 mod common;
-mod explain;
 mod devices;
 mod engines;
+mod explain;
 mod fetched;
 mod models;
 mod reports;
