@@ -74,7 +74,7 @@ pub struct BuildInfo {
 }
 
 enum Access {
-    Worker(Box<WorkerSource>),
+    Worker(WorkerSource),
     Tool(Arc<Tool>),
 }
 
@@ -178,7 +178,7 @@ impl Build {
             knobs,
             system: description.system,
             parts,
-            access: Access::Worker(Box::new(source)),
+            access: Access::Worker(source),
             setup: setup.clone(),
             info: OnceLock::new(),
         }))
@@ -186,7 +186,7 @@ impl Build {
 
     pub fn engine(self: &Arc<Build>, files: &RowFiles) -> Box<dyn Engine> {
         match &self.access {
-            Access::Worker(source) => Box::new(LibraryEngine::new(self.clone(), (**source).clone(), files.clone())),
+            Access::Worker(source) => Box::new(LibraryEngine::new(self.clone(), source.clone(), files.clone())),
             Access::Tool(tool) => Box::new(ToolEngine::new(self.clone(), tool.clone(), files.clone())),
         }
     }

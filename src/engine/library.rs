@@ -44,13 +44,13 @@ type Outcome = (Scores, Option<Graph>);
 #[derive(Clone)]
 pub enum WorkerSource {
     Builtin,
-    Library { paths: LibraryPaths, parts: Parts, stamp: Stamp },
+    Library { paths: LibraryPaths, parts: Box<Parts>, stamp: Stamp },
 }
 
 impl WorkerSource {
     pub fn library(parts: &Parts, llama: PathBuf, adapter: PathBuf) -> WorkerSource {
         let paths = LibraryPaths { llama, adapter, backend_folders: parts.library_folders.clone() };
-        WorkerSource::Library { paths, parts: parts.clone(), stamp: parts.stamp() }
+        WorkerSource::Library { paths, parts: Box::new(parts.clone()), stamp: parts.stamp() }
     }
 }
 
