@@ -162,14 +162,16 @@ impl Add {
         let mut lab = Lab::new(builds.clone())?;
         let first = lab.compare(&case, Care::Full)?;
         require_compared(&first)?;
-        let confirmation = first.is_finding(&case).then(|| lab.confirm(&case, Some(&first))).transpose()?;
-        let mut rate = confirmation.map(|confirmation| confirmation.rate).unwrap_or_default();
+        // One clean run would file a flaky fault as none, and it would then be replayed only once.
+        let confirmation = lab.confirm(&case, None)?;
+        let mut rate = confirmation.rate;
         rate.record(first.is_finding(&case));
-        note!("its verdict today is `{}`", first.verdict);
+        let comparison = confirmation.hit.unwrap_or(first);
+        note!("its verdict today is `{}`; a fault showed in {} of {} runs", comparison.verdict, rate.hits, rate.runs);
         Ok(Finding {
             // Nothing has been shrunk, so nothing says that it shares a cause with any other entry.
             cause: format!("given case {:016x}", fingerprint(&case)),
-            minimal: Evidence { case, comparison: first, rate },
+            minimal: Evidence { case, comparison, rate },
             loud: None,
             original: None,
             fully_shrunk: false,
