@@ -117,7 +117,7 @@ struct Scattered {
     least_tokens: u32,
     share: u8,
     runs: u32,
-    sizes: Vec<Size>,
+    steps: Vec<Case>,
 }
 
 impl Scattered {
@@ -143,7 +143,7 @@ impl Oracle for Scattered {
     }
 
     fn improved(&mut self, case: &Case, _: Rate) -> Result<()> {
-        self.sizes.push(Size::of(case));
+        self.steps.push(case.clone());
         Ok(())
     }
 
@@ -162,10 +162,11 @@ pub fn search(bytes: &[u8]) {
         let facts = SETUP.models.facts(&run.model).expect("a generated model");
         assert_eq!(rules::refusal(run, &facts, 256), None);
     }
-    let mut fault = Scattered { least_tokens: least_tokens.into(), share, runs: 0, sizes: vec![Size::of(&case)] };
-    let shrunk = shrink::shrink(case.clone(), Rate { hits: 5, runs: 5 }, Hit::default(), &mut fault);
-    let mut shrunk = shrunk.expect("an oracle that never fails").case;
-    assert!(fault.sizes.is_sorted_by(|earlier, later| earlier > later));
+    let mut fault = Scattered { least_tokens: least_tokens.into(), share, runs: 0, steps: vec![case.clone()] };
+    shrink::shrink(case.clone(), Rate { hits: 5, runs: 5 }, Hit::default(), &mut fault)
+        .expect("an oracle that never fails");
+    let mut shrunk = fault.steps[fault.steps.len() - 1].clone();
+    assert!(fault.steps.iter().map(Size::of).is_sorted_by(|earlier, later| earlier > later));
     assert!(shrunk == case || fault.shows(&shrunk));
     assert!(rules::align(&mut shrunk));
 }

@@ -128,7 +128,7 @@ pub struct Cause {
     pub path: PathBuf,
     pub finding: Arc<Finding>,
     /// Hits that looked different, and shrank to this.
-    aliases: BTreeSet<Symptom>,
+    pub aliases: BTreeSet<Symptom>,
     /// Left unshrunk by an earlier run.
     pub resumable: bool,
     /// Whether this run has met it.
@@ -145,7 +145,7 @@ impl Cause {
                 && is_coarse(minimal) <= is_coarse(case));
         let same_question = case.relation != Relation::Given
             || differences(minimal).iter().all(|knob| differences(case).contains(knob));
-        self.aliases.contains(hit)
+        (self.aliases.contains(hit) && same_question)
             || (own.what == hit.what && own.user_model == hit.user_model && has_what_it_needs && same_question)
     }
 }
@@ -169,13 +169,8 @@ impl Causes {
         // A finding whose model has gone can't be this run's.
         let known = ours.filter_map(|known| {
             let finding = Arc::new(store::load(&known.path, &options, builds[0].setup()).ok()?);
-            Some(Cause {
-                path: known.path,
-                resumable: !finding.fully_shrunk,
-                finding,
-                aliases: BTreeSet::new(),
-                met: false,
-            })
+            let aliases = BTreeSet::from([symptom(&finding)]);
+            Some(Cause { path: known.path, resumable: !finding.fully_shrunk, finding, aliases, met: false })
         });
         Causes { known: known.collect(), claimed: BTreeSet::new(), max_findings: keeping.max_findings }
     }
@@ -203,10 +198,10 @@ impl Causes {
     }
 
     /// Notes that this run has met a known cause, perhaps under a new symptom.
-    pub fn meet(&mut self, path: &PathBuf, alias: Option<&Symptom>) {
+    pub fn meet(&mut self, path: &PathBuf, aliases: &[Symptom]) {
         for cause in self.known.iter_mut().filter(|cause| cause.path == *path) {
-            cause.met = true;
-            cause.aliases.extend(alias.cloned());
+            (cause.met, cause.resumable) = (true, false);
+            cause.aliases.extend(aliases.iter().cloned());
         }
     }
 
@@ -221,9 +216,17 @@ impl Causes {
         self.known.iter().find(same).cloned()
     }
 
-    pub fn insert(&mut self, path: PathBuf, finding: Finding, replaces: Option<&PathBuf>, alias: Option<&Symptom>) {
+    pub fn insert(
+        &mut self,
+        path: PathBuf,
+        finding: Finding,
+        replaces: Option<&PathBuf>,
+        aliases: &[Symptom],
+    ) -> Cause {
         let replaced = self.known.extract_if(.., |cause| Some(&cause.path) == replaces || cause.path == path);
-        let aliases = replaced.flat_map(|cause| cause.aliases).chain(alias.cloned()).collect();
-        self.known.push(Cause { path, finding: Arc::new(finding), aliases, resumable: false, met: true });
+        let aliases = replaced.flat_map(|cause| cause.aliases).chain(aliases.iter().cloned()).collect();
+        let cause = Cause { path, finding: Arc::new(finding), aliases, resumable: false, met: true };
+        self.known.push(cause.clone());
+        cause
     }
 }

@@ -13,7 +13,7 @@ use crate::case::{Case, Knob, Model, Run};
 use crate::engine::{self, Build, host};
 use crate::error::{Error, IoContext, Result};
 use crate::finding::{Evidence, Explanation, Finding, Origin};
-use crate::lab::{Care, Lab, Rate, Which};
+use crate::lab::{Care, Lab, Rate};
 use crate::shrink::{self, Size};
 use crate::store::{self, LoadOptions};
 use crate::verdict::{Comparison, Verdict};
@@ -22,7 +22,7 @@ use crate::{explain, report};
 /// How often the best case so far is saved during a long shrink.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(10);
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
-const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(5);
+const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
 /// A fault that needs a warm worker is tried after this many of the runs that came before it.
 const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
 
@@ -40,6 +40,8 @@ struct Dossier<'a> {
     path: Option<PathBuf>,
     /// Folders of finished findings, which a draft must neither overwrite nor remove.
     finished: Vec<PathBuf>,
+    /// The unshrunk finding that this one grew from, which stands for the cause until this one is filed.
+    resumed: Option<PathBuf>,
 }
 
 impl Dossier<'_> {
@@ -76,28 +78,35 @@ impl<'a> Investigation<'a> {
         self.tell(Event::Busy { job: self.job, with: Some(task.to_owned()) });
     }
 
-    /// Looks into a hit of the search, unless its cause is known or another job is on it.
-    pub fn of_hit(&mut self, case: &Case, hit: &Comparison) -> Result<()> {
-        let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.lab.runs_before(which, run));
+    /// Looks into a hit of the search, unless its cause is known or another job is on it. `pasts` is what each side's
+    /// worker ran before it. With `postpone` it is only confirmed and saved, and returned for [`Self::resume`].
+    pub fn of_hit(
+        &mut self,
+        case: &Case,
+        hit: &Comparison,
+        pasts: [Vec<Run>; 2],
+        postpone: bool,
+    ) -> Result<Option<Cause>> {
         let trace = if Symptom::needs_trace(hit) { explain::trace(self.lab, case)? } else { None };
         let symptom = Symptom::of(case, hit, trace.as_ref());
         let known = self.known_cause(case, hit, &symptom)?;
+        let mut postponed = None;
         if let Some(Cause { path, finding, .. }) = known.clone().filter(|cause| !cause.resumable) {
-            self.shared.causes().meet(&path, None);
+            self.shared.causes().meet(&path, &[]);
             self.tell(Event::Repeated { path, finding });
         } else if self.shared.causes().claim(&symptom) {
             let result = match known {
-                Some(unfinished) => self.resume(unfinished, &symptom),
-                None => self.begin(case, hit, pasts, Some(&symptom)),
+                Some(unfinished) => self.resume(unfinished).map(|()| None),
+                None => self.begin(case, hit, pasts, Some(&symptom), postpone),
             };
             self.shared.causes().release(&symptom);
             self.tell(Event::Busy { job: self.job, with: None });
-            result?;
+            postponed = result?;
         }
         if self.shared.causes().is_full() {
             self.shared.stopped.store(true, Ordering::Relaxed);
         }
-        Ok(())
+        Ok(postponed)
     }
 
     fn known_cause(&mut self, case: &Case, hit: &Comparison, symptom: &Symptom) -> Result<Option<Cause>> {
@@ -127,11 +136,18 @@ impl<'a> Investigation<'a> {
     }
 
     /// Looks into a case that the user gave.
-    pub fn run(&mut self, case: &Case, hit: &Comparison, symptom: Option<&Symptom>) -> Result<()> {
-        self.begin(case, hit, Default::default(), symptom)
+    pub fn of_given(&mut self, case: &Case, hit: &Comparison) -> Result<()> {
+        self.begin(case, hit, Default::default(), None, false).map(drop)
     }
 
-    fn begin(&mut self, case: &Case, hit: &Comparison, pasts: [Vec<Run>; 2], symptom: Option<&Symptom>) -> Result<()> {
+    fn begin(
+        &mut self,
+        case: &Case,
+        hit: &Comparison,
+        pasts: [Vec<Run>; 2],
+        symptom: Option<&Symptom>,
+        postpone: bool,
+    ) -> Result<Option<Cause>> {
         self.doing(&format!("confirming a {} case", hit.verdict));
         // The shrinker counts chunks, so they are spelled out.
         let chunks = hit.a.summary.chunks.len().max(hit.b.summary.chunks.len());
@@ -149,22 +165,32 @@ impl<'a> Investigation<'a> {
             Some(comparison) => Some(Evidence { case: case.clone(), comparison, rate: confirmation.rate }),
             None => self.with_past(case, &pasts)?,
         };
+        let aliases = Vec::from_iter(symptom.cloned());
         match confirmed {
-            Some(evidence) => self.pursue(dossier, evidence, symptom),
-            None => self.shelve(dossier),
+            Some(evidence) if postpone => {
+                let path = dossier.save_case(self.lab, &evidence)?;
+                let cause = self.shared.causes().insert(path.clone(), dossier.finding.clone(), None, &aliases);
+                self.tell(Event::Postponed { path, finding: cause.finding.clone() });
+                Ok(Some(cause))
+            }
+            Some(evidence) => self.pursue(dossier, evidence, &aliases).map(|()| None),
+            None => self.shelve(dossier).map(|()| None),
         }
     }
 
-    fn resume(&mut self, unfinished: Cause, symptom: &Symptom) -> Result<()> {
-        let mut case = unfinished.finding.original.as_ref().unwrap_or(&unfinished.finding.minimal).case.clone();
-        self.restore_typed(&mut case);
-        let mut dossier = self.dossier(unfinished.finding.minimal.clone());
-        self.shared.causes().forget(&unfinished.path);
-        dossier.path = Some(unfinished.path);
-        match self.confirmed(&case, None)? {
-            Some(evidence) => self.pursue(dossier, evidence, Some(symptom)),
-            None => self.shelve(dossier),
-        }
+    /// Shrinks a finding that this run or an earlier one left unshrunk.
+    pub fn resume(&mut self, unfinished: Cause) -> Result<()> {
+        let Finding { minimal, original, origin, .. } = &*unfinished.finding;
+        let mut start = original.as_ref().unwrap_or(minimal).clone();
+        self.restore_typed(&mut start.case);
+        self.shared.causes().meet(&unfinished.path, &[]);
+        let mut dossier = self.dossier(minimal.clone());
+        dossier.finished.retain(|path| *path != unfinished.path);
+        (dossier.path, dossier.resumed) = (Some(unfinished.path.clone()), Some(unfinished.path.clone()));
+        dossier.finding.origin = origin.clone();
+        let result = self.pursue(dossier, start, &Vec::from_iter(unfinished.aliases));
+        self.tell(Event::Busy { job: self.job, with: None });
+        result
     }
 
     /// Puts back what a stored file isn't trusted with.
@@ -197,7 +223,7 @@ impl<'a> Investigation<'a> {
         };
         let finished =
             self.shared.causes().all().into_iter().filter(|cause| !cause.resumable).map(|cause| cause.path).collect();
-        Dossier { keeping, finding, path: None, finished }
+        Dossier { keeping, finding, path: None, finished, resumed: None }
     }
 
     fn confirmed(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Option<Evidence>> {
@@ -233,11 +259,16 @@ impl<'a> Investigation<'a> {
         dossier.path.filter(|path| !dossier.finished.contains(path)).map_or(Ok(()), |path| findings.remove(&path))
     }
 
-    fn pursue(&mut self, mut dossier: Dossier, start: Evidence, symptom: Option<&Symptom>) -> Result<()> {
+    fn pursue(&mut self, mut dossier: Dossier, start: Evidence, aliases: &[Symptom]) -> Result<()> {
         let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
         dossier.save_case(self.lab, &start)?;
-        match self.complete(&mut dossier, start, twins.path()) {
-            Ok(true) => self.file(dossier, symptom),
+        let completed = self.complete(&mut dossier, start, twins.path());
+        if let Some(path) = dossier.resumed.take() {
+            self.shared.causes().forget(&path);
+            self.tell(Event::Withdrawn(path));
+        }
+        match completed {
+            Ok(true) => self.file(dossier, aliases),
             Ok(false) => self.shelve(dossier),
             Err(error) => {
                 // Whatever stopped us, the folder holds the best case so far.
@@ -340,11 +371,11 @@ impl<'a> Investigation<'a> {
     }
 
     /// Keeps the smaller of this finding and any other with its cause.
-    fn file(&mut self, dossier: Dossier, symptom: Option<&Symptom>) -> Result<()> {
+    fn file(&mut self, dossier: Dossier, aliases: &[Symptom]) -> Result<()> {
         let Dossier { path: Some(path), finding, keeping, .. } = dossier else { return Ok(()) };
         let mut causes = self.shared.causes();
         // What the user asked to have shrunk is kept, whatever else is known.
-        let other = causes.twin_of(&finding).filter(|_| symptom.is_some());
+        let other = causes.twin_of(&finding).filter(|_| !aliases.is_empty());
         let is_better = |other: &Cause| {
             !other.resumable && Size::of(&other.finding.minimal.case) <= Size::of(&finding.minimal.case)
         };
@@ -352,13 +383,13 @@ impl<'a> Investigation<'a> {
             if better.path != path && causes.all().iter().all(|cause| cause.path != path) {
                 keeping.findings.remove(&path)?;
             }
-            causes.meet(&better.path, symptom);
+            causes.meet(&better.path, aliases);
             self.tell(Event::Repeated { path: better.path, finding: better.finding });
             return Ok(());
         }
         let replaces = other.map(|other| other.path).filter(|other| *other != path);
         replaces.as_ref().map(|larger| keeping.findings.remove(larger)).transpose()?;
-        causes.insert(path.clone(), finding.clone(), replaces.as_ref(), symptom);
+        causes.insert(path.clone(), finding.clone(), replaces.as_ref(), aliases);
         self.tell(Event::Found { path, finding: Box::new(finding), replaces });
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::case::{Case, Model, Relation, Run, Text, fingerprint};
 use crate::engine::{FailureKind, Stage};
 use crate::error::{Error, Result};
 use crate::interrupt;
-use crate::lab::{Care, Health, Lab};
+use crate::lab::{Care, Health, Lab, Which};
 use crate::model::{Recipe, WeightType};
 use crate::mutate::{self, Length, Random, SEEDS, Texts};
 use crate::verdict::{Comparison, Verdict};
@@ -24,6 +24,10 @@ use crate::verdict::{Comparison, Verdict};
 const MAX_FRUITLESS: u32 = 400;
 /// On a user's model every draw loads it, so a failure counts for this many.
 const USER_MODEL_FAILURE: u32 = 40;
+/// While the search goes on, work on findings gets one share of this many of a job's time.
+const SHARES: u32 = 3;
+/// Shrinking and explaining a failure take about this many times as long as confirming it.
+const SHRINK_OVER_CONFIRM: u32 = 10;
 const SPARE_TOKENS: usize = 4;
 
 pub struct Job<'a> {
@@ -32,6 +36,8 @@ pub struct Job<'a> {
     search: &'a Search,
     events: &'a Sender<Event>,
     lab: Lab,
+    second_lab: Lab,
+    investigating: Duration,
     guide: Guide<'a>,
     texts: Texts,
     /// Cases that have their texts, and run before anything new is drawn.
@@ -67,8 +73,7 @@ impl<'a> Job<'a> {
             shared,
             search,
             events,
-            lab,
-            guide: Guide::new(search, random, stored),
+            lab, second_lab: Lab::new(shared.builds.clone())?, investigating: Duration::ZERO, guide: Guide::new(search, random, stored),
             texts: Texts::new(SEEDS.iter().map(|seed| Text::from(*seed)).chain(users).collect()),
             queue,
             bytes_per_token: 2.0,
@@ -96,6 +101,9 @@ impl<'a> Job<'a> {
             if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
                 return Err(self.last_obstacle);
             }
+            if self.shrink_postponed((self.shared.start.elapsed() / SHARES).saturating_sub(self.investigating))? {
+                continue;
+            }
             // A comparison is counted before it runs, so that jobs together stop at exactly `--runs`.
             let counter = &self.shared.comparisons;
             let limit = self.search.runs.unwrap_or(u64::MAX);
@@ -112,6 +120,10 @@ impl<'a> Job<'a> {
                 self.fruitless += 1;
             }
         }
+        self.lab.restart();
+        // What is still unshrunk after this stays on disk, for `shrink` or the next run.
+        let end = Instant::now() + self.shared.keeping.shrink_time;
+        while Instant::now() < end && self.shrink_postponed(Duration::MAX)? {}
         Ok(())
     }
 
@@ -134,13 +146,41 @@ impl<'a> Job<'a> {
         }
         self.queue.extend(self.guide.second_opinion(&draft, &comparison));
         if comparison.is_finding(case) {
-            let decoded = self.lab.decode_time();
-            Investigation { job: self.index, shared: self.shared, lab: &mut self.lab, events: self.events }
-                .of_hit(case, &comparison)?;
-            self.tell(Event::DecodedForFinding(self.lab.decode_time() - decoded));
+            let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.lab.runs_before(which, run));
+            // A loud failure is known by its message, so it can wait. Silent faults are what the search is for.
+            let postpone = comparison.failure().is_some() && self.search.time.is_some();
+            let start = Instant::now();
+            let postponed =
+                self.investigate(|investigation| investigation.of_hit(case, &comparison, pasts, postpone))?;
+            self.shared.postponed().extend(postponed.map(|cause| (start.elapsed() * SHRINK_OVER_CONFIRM, cause)));
             self.guide.avoid(&draft);
         }
         Ok(true)
+    }
+
+    /// Findings need fresh workers all the time, so they get a lab of their own, and the search's workers stay warm.
+    fn investigate<T>(&mut self, work: impl FnOnce(&mut Investigation) -> Result<T>) -> Result<T> {
+        let (start, decoded) = (Instant::now(), self.second_lab.decode_time());
+        self.lab.restart_if_large()?;
+        let result = work(&mut Investigation {
+            job: self.index,
+            shared: self.shared,
+            lab: &mut self.second_lab,
+            events: self.events,
+        });
+        self.second_lab.restart_if_large()?;
+        self.investigating += start.elapsed();
+        self.tell(Event::DecodedForFinding(self.second_lab.decode_time() - decoded));
+        result
+    }
+
+    /// Says whether there was one that should take no longer than `time`.
+    fn shrink_postponed(&mut self, time: Duration) -> Result<bool> {
+        let mut waiting = self.shared.postponed();
+        let Some(index) = waiting.iter().position(|(cost, _)| *cost <= time) else { return Ok(false) };
+        let (_, cause) = waiting.remove(index);
+        drop(waiting);
+        self.investigate(|investigation| investigation.resume(cause)).map(|()| true)
     }
 
     fn next_case(&mut self) -> Result<Option<Draft>> {

@@ -56,7 +56,7 @@ impl<'a> Minimiser<'a> {
     /// Says whether a fixed point was reached in time.
     pub fn shrink(&mut self) -> Result<bool> {
         let Evidence { case, comparison, rate } = self.best.clone();
-        Ok(shrink::shrink(case.clone(), rate, hit(&case, &comparison), self)?.finished)
+        shrink::shrink(case.clone(), rate, hit(&case, &comparison), self)
     }
 
     /// The candidate with what it showed, if that is the fault in hand.

@@ -29,7 +29,7 @@ use crate::model::ModelFacts;
 use crate::mutate::{Abilities, Space};
 use crate::store::{Corpus, Findings};
 use crate::verdict::Comparison;
-use causes::Causes;
+use causes::{Cause, Causes};
 
 /// What happens to a hit.
 pub struct Keeping {
@@ -80,6 +80,13 @@ pub enum Event {
         finding: Box<Finding>,
         replaces: Option<PathBuf>,
     },
+    /// A finding is confirmed and saved, and will be shrunk when the search has had its share of the time.
+    Postponed {
+        path: PathBuf,
+        finding: Arc<Finding>,
+    },
+    /// An unshrunk finding has given way to whatever came of shrinking it.
+    Withdrawn(PathBuf),
     /// A hit with the cause of a finding that is saved already.
     Repeated {
         path: PathBuf,
@@ -105,12 +112,26 @@ struct Shared<'a> {
     comparisons: AtomicU64,
     stopped: AtomicBool,
     causes: Mutex<Causes>,
+    /// Unshrunk findings, each with the time that it should take.
+    postponed: Mutex<Vec<(Duration, Cause)>>,
 }
 
 impl<'a> Shared<'a> {
     fn new(builds: [Arc<Build>; 2], keeping: &'a Keeping, start: Instant) -> Shared<'a> {
         let causes = Mutex::new(Causes::of_earlier_runs(keeping, &builds));
-        Shared { builds, keeping, start, comparisons: AtomicU64::new(0), stopped: AtomicBool::new(false), causes }
+        Shared {
+            builds,
+            keeping,
+            start,
+            comparisons: AtomicU64::new(0),
+            stopped: AtomicBool::new(false),
+            causes,
+            postponed: Mutex::default(),
+        }
+    }
+
+    fn postponed(&self) -> MutexGuard<'_, Vec<(Duration, Cause)>> {
+        self.postponed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn causes(&self) -> MutexGuard<'_, Causes> {
@@ -176,7 +197,7 @@ pub fn shrink(
     let shared = Shared::new(builds, keeping, start);
     let work = |job: u32, events: &Sender<Event>| {
         let lab = &mut Lab::new(shared.builds.clone())?;
-        investigate::Investigation { job, shared: &shared, lab, events }.run(case, hit, None)
+        investigate::Investigation { job, shared: &shared, lab, events }.of_given(case, hit)
     };
     shared.run_jobs(1, work, observe)
 }

@@ -117,6 +117,8 @@ impl Tally {
             }
             Event::DecodedForFinding(time) => self.decoding_for_findings += time,
             Event::Minimal => {}
+            Event::Postponed { path, finding } => self.findings.push((path, finding)),
+            Event::Withdrawn(path) => self.findings.retain(|(known, _)| *known != path),
             Event::Unconfirmed(_) => self.unconfirmed += 1,
             Event::Timed { searching, decoding } => {
                 self.searching += searching;

@@ -66,6 +66,8 @@ pub struct Spec {
     pub simplest: Option<&'static str>,
     pub scope: Scope,
     pub draw: Draw,
+    /// For docs/knobs.md, which a test keeps in step.
+    #[cfg_attr(not(test), allow(dead_code))]
     pub help: &'static str,
 }
 

@@ -1,6 +1,5 @@
 //! Results in words, for the terminal.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use serde::Serialize;
@@ -31,7 +30,7 @@ pub fn comparison(comparison: &Comparison) -> String {
 
 pub fn evidence(comparison: &Comparison) -> String {
     let mut text = String::new();
-    let mut row = |label: &str, value: String| drop(writeln!(text, "  {label:<11}{}", value.trim_end()));
+    let mut row = |label: &str, value: String| text += &format!("  {label:<11}{}\n", value.trim_end());
     // Chunks before the first difference say nothing.
     let first = comparison.difference.as_ref().and_then(|difference| difference.first);
     let skipped = first.map_or(0, |first| first.chunk as usize - 1);
@@ -138,6 +137,9 @@ pub fn summary(tally: &Tally, seed: u64, seconds: f64, coverage: &[CoverageRow],
         lines.push(format!("  {:<14}{}{}", row.title, covered.join(", "), missed.unwrap_or_default()));
     }
     lines.extend(notes.iter().map(|note| format!("  {note}")));
-    lines.extend(tally.findings.iter().map(|(path, finding)| format!("{}  {}", path.display(), finding.cause)));
+    lines.extend(tally.findings.iter().map(|(path, finding)| {
+        let rest = if finding.fully_shrunk { "" } else { " (not fully shrunk; `pplfuzz shrink` goes on from here)" };
+        format!("{}  {}{rest}", path.display(), crate::store::printable(&finding.cause))
+    }));
     lines.join("\n")
 }

@@ -118,6 +118,9 @@ impl<'a> Progress<'a> {
                 self.announce(path, finding, Some("saved by an earlier run, and met again".into()));
             }
             Some(Event::Minimal) => self.first_minimal = self.first_minimal.or(Some(self.start.elapsed())),
+            Some(Event::Postponed { finding, .. }) => {
+                note!("saved, and to be shrunk in its turn: {}", crate::store::printable(&finding.cause))
+            }
             Some(Event::Unconfirmed(path)) => {
                 note!("a case didn't show again in fresh processes; it is in {}", path.display())
             }
@@ -208,6 +211,8 @@ impl<'a> Progress<'a> {
             return ending.map(|()| Exit::NothingCompared);
         }
         self.status.clear();
+        // A job may have met a finding just as another replaced it.
+        self.tally.findings.retain(|(path, _)| path.exists());
         let (seconds, seed, tally) = (self.start.elapsed().as_secs_f64(), self.keeping.seed, &self.tally);
         let (coverage, notes) = (self.coverage(), self.search.map(|search| self.notes(search)).unwrap_or_default());
         if self.json {
@@ -231,6 +236,7 @@ impl<'a> Progress<'a> {
                     "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
                     "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
                     "decoding_for_findings": tally.decoding_for_findings.as_secs_f64(),
+                    "workers": crate::engine::profile::seconds(),
                     "searching": tally.searching.as_secs_f64(), "decoding": tally.decoding.as_secs_f64(),
                 },
             }));

@@ -8,7 +8,8 @@ use std::sync::{Arc, Once, OnceLock};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::library::{self, LibraryEngine, WorkerSource};
+use super::handle::{self, WorkerSource};
+use super::library::LibraryEngine;
 use super::locate::{self, Parts};
 use super::models::Models;
 use super::rows::RowFiles;
@@ -167,7 +168,7 @@ impl Build {
         environment: &BTreeMap<String, String>,
         setup: &Arc<Setup>,
     ) -> Result<Arc<Build>> {
-        let description = library::describe(name, &source, environment, setup)?;
+        let description = handle::describe(name, &source, environment, setup)?;
         let mut knobs: BTreeSet<Knob> = description.knobs.iter().filter_map(|name| Knob::named(name)).collect();
         knobs.insert(Knob::Chunks);
         knobs.extend(switches(&description.devices, parts.as_ref()));

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::failure::{Failure, FailureKind, Stage, Stop};
@@ -30,6 +31,8 @@ pub struct Child {
     /// Where the log of the current request starts.
     log_start: u64,
     earlier_memory_kills: u64,
+    /// Whether dropping it waits until it has gone, and its memory is free.
+    pub is_awaited: bool,
 }
 
 /// Gives a command the side's variables, and none that would change llama.cpp's settings unseen.
@@ -58,7 +61,7 @@ impl Child {
         let process = command.spawn().cannot("run", command.get_program())?;
         // When memory runs out, the kernel should take a worker and not the fuzzer.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.id()), "1000");
-        Ok(Child { process, log, log_start: 0, earlier_memory_kills })
+        Ok(Child { process, log, log_start: 0, earlier_memory_kills, is_awaited: true })
     }
 
     fn log_length(&self) -> u64 {
@@ -119,8 +122,16 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
+        static DYING: Mutex<Vec<u32>> = Mutex::new(Vec::new());
         let _ = self.process.kill();
-        let _ = self.process.wait();
+        if self.is_awaited {
+            let _ = self.process.wait();
+        } else if matches!(self.process.try_wait(), Ok(None)) {
+            let mut dying = DYING.lock().unwrap_or_else(PoisonError::into_inner);
+            // SAFETY: these are our own children, and nothing else waits for them.
+            dying.retain(|process| unsafe { libc::waitpid(*process as i32, std::ptr::null_mut(), libc::WNOHANG) } == 0);
+            dying.push(self.process.id());
+        }
     }
 }
 

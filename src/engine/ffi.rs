@@ -130,9 +130,9 @@ fn settle_allocator() {
 fn poisoning(free: impl FnOnce()) {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` only sets an allocator option.
-    let perturb = |byte| drop(unsafe { libc::mallopt(libc::M_PERTURB, byte) });
+    let perturb = |byte| unsafe { libc::mallopt(libc::M_PERTURB, byte) };
     #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-    let perturb = |_: i32| ();
+    let perturb = |_: i32| 0;
     // As a float of any width, this byte repeated is a small negative number: loud, but finite.
     perturb(0xc0);
     free();

@@ -1,29 +1,28 @@
 //! The built-in and library engines, as the parent sees them: long-lived workers that keep a model loaded.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::process::Command;
+use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::build::{Build, Setup};
-use super::child::{self, Child, TICK, Watch};
-use super::failure::{Failure, FailureKind, Stage, Stop};
-use super::locate::{Parts, Stamp};
-use super::protocol::{self, Description, LibraryPaths, Request, Response, Settings};
+use super::build::Build;
+use super::child::Watch;
+use super::failure::{Stage, Stop};
+use super::handle::{Worker, WorkerSource, unsupported};
+use super::protocol::{Request, Response, Settings};
 use super::rows::{Keep, RowFiles};
-use super::worker::WORKER_ARGUMENT;
-use super::{Engine, Graph, RunOptions, Vocabulary};
-use crate::case::{Kind, Knob, Model, Run, Scope, Text, cost};
-use crate::error::{IoContext, Result, bad_input};
+use super::trace::Graph;
+use super::{Engine, RunOptions, Vocabulary};
+use crate::case::{Kind, Knob, Run, Scope, cost};
+use crate::error::IoContext;
 use crate::perplexity::{Scores, Tokens};
-use crate::terminal;
 
 /// Most switches are read once a process, so each set of them needs a worker of its own.
-const MAX_WORKERS: usize = 3;
+const MAX_WORKERS: usize = 5;
+/// A worker on a device takes a second to start and holds half a gigabyte there, so spare ones need this much free.
+const ROOMY_DEVICE_BYTES: u64 = 16 << 30;
+const SPARES: usize = 2;
 /// Idle workers are kept only beside models this small.
 const SMALL_MODEL_BYTES: u64 = 64 << 20;
 /// Backends keep caches that only grow, so a worker is retired after this many contexts.
@@ -41,174 +40,16 @@ enum Tracing {
 
 type Outcome = (Scores, Option<Graph>);
 
-#[derive(Clone)]
-pub enum WorkerSource {
-    Builtin,
-    Library { paths: LibraryPaths, parts: Box<Parts>, stamp: Stamp },
-}
-
-impl WorkerSource {
-    pub fn library(parts: &Parts, llama: PathBuf, adapter: PathBuf) -> WorkerSource {
-        let paths = LibraryPaths { llama, adapter, backend_folders: parts.library_folders.clone() };
-        WorkerSource::Library { paths, parts: Box::new(parts.clone()), stamp: parts.stamp() }
-    }
-}
-
-struct Worker {
-    child: Child,
-    socket: BufReader<UnixStream>,
-    verbose: bool,
-    environment: BTreeMap<String, String>,
-    model: Option<(Model, Settings)>,
-    vocabulary: Option<Vocabulary>,
-    tokenized: Option<(Text, Tokens)>,
-    context: Option<Settings>,
-    contexts: u32,
-}
-
-/// The socket, retried each tick for as long as the child is well.
-struct Patient<'a> {
-    socket: &'a mut BufReader<UnixStream>,
-    child: &'a Child,
-    watch: Watch,
-    stage: Stage,
-    stop: Option<Stop>,
-}
-
-impl Patient<'_> {
-    fn retry(&mut self, mut call: impl FnMut(&mut BufReader<UnixStream>) -> io::Result<usize>) -> io::Result<usize> {
-        use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
-        loop {
-            match call(self.socket) {
-                Err(error) if matches!(error.kind(), WouldBlock | TimedOut | Interrupted) => {
-                    self.stop = self.child.check(&mut self.watch, self.stage).err();
-                    if self.stop.is_some() {
-                        return Err(TimedOut.into());
-                    }
-                }
-                result => return result,
-            }
-        }
-    }
-}
-
-impl Read for Patient<'_> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.retry(|socket| socket.read(bytes))
-    }
-}
-
-impl Write for Patient<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.retry(|socket| socket.get_mut().write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Worker {
-    fn start(
-        name: &str,
-        source: &WorkerSource,
-        environment: BTreeMap<String, String>,
-        setup: &Setup,
-        files: Option<&RowFiles>,
-    ) -> Result<Worker, Stop> {
-        // This link still leads to the running program after a newer one has been installed over it.
-        let own = Some(PathBuf::from("/proc/self/exe")).filter(|link| link.exists());
-        let program = own.map_or_else(std::env::current_exe, Ok).cannot("find", "this program")?;
-        let mut command = Command::new(&program);
-        std::os::unix::process::CommandExt::arg0(&mut command, "pplfuzz");
-        child::set_environment(&mut command, &environment);
-        let mut library = None;
-        if let WorkerSource::Library { paths, parts, stamp } = source {
-            parts.require_unchanged(name, stamp)?;
-            parts.put_libraries_first(&mut command, &environment);
-            library = Some(paths.clone());
-        }
-        let connect = || {
-            let (ours, theirs) = UnixStream::pair()?;
-            ours.set_read_timeout(Some(TICK))?;
-            ours.set_write_timeout(Some(TICK))?;
-            Ok((ours, theirs))
-        };
-        let (ours, theirs) = connect().cannot("make a socket for", &program)?;
-        command.arg(WORKER_ARGUMENT).stdin(OwnedFd::from(theirs));
-        let child = Child::spawn(&mut command, &setup.cache, files.map(RowFiles::descriptors).unwrap_or_default())?;
-        // The command holds the worker's end of the socket, and while it does, a death would go unseen.
-        drop(command);
-        let mut worker = Worker {
-            child,
-            socket: BufReader::with_capacity(64 << 10, ours),
-            verbose: setup.verbose,
-            environment,
-            model: None,
-            vocabulary: None,
-            tokenized: None,
-            context: None,
-            contexts: 0,
-        };
-        let start = Request::Start { library, verbose: setup.verbose };
-        let started = worker.ask(&start, Stage::Load, Watch::new(Duration::ZERO, true))?;
-        if let (Response::Started { libraries }, WorkerSource::Library { parts, .. }) = (started, source) {
-            parts.require_own(name, &libraries)?;
-        }
-        Ok(worker)
-    }
-
-    fn ask(&mut self, request: &Request, stage: Stage, watch: Watch) -> Result<Response, Stop> {
-        self.child.mark_log();
-        let mut line = Patient { socket: &mut self.socket, child: &self.child, watch, stage, stop: None };
-        let response = protocol::send(&mut line, request).and_then(|()| protocol::receive(&mut line));
-        let stop = line.stop;
-        if self.verbose {
-            terminal::log(&self.child.output(u64::MAX));
-        }
-        match response {
-            Ok(Response::Refused(cause)) => Err(self.child.failure(FailureKind::Refused, stage, cause).into()),
-            Ok(Response::Unsupported(cause)) => Err(unsupported(stage, cause)),
-            Ok(response) => Ok(response),
-            Err(_) => Err(stop.unwrap_or_else(|| self.child.death(stage).into())),
-        }
-    }
-
-    fn garbled(&self, stage: Stage) -> Stop {
-        self.child.failure(FailureKind::Crash, stage, "answered with nonsense".into()).into()
-    }
-}
-
-fn unsupported(stage: Stage, cause: String) -> Stop {
-    Failure::new(FailureKind::Unsupported, stage, cause, Vec::new()).into()
-}
-
-/// Starts a worker only to ask what its build has.
-pub fn describe(
-    name: &str,
-    source: &WorkerSource,
-    environment: &BTreeMap<String, String>,
-    setup: &Setup,
-) -> Result<Description> {
-    let answer = Worker::start(name, source, environment.clone(), setup, None)
-        .and_then(|mut worker| worker.ask(&Request::Describe, Stage::Load, Watch::new(Duration::ZERO, true)));
-    match Stop::settle(answer)? {
-        Ok(Response::Described(description)) if !description.devices.is_empty() => Ok(description),
-        Ok(_) => bad_input!("the build {name} has no backend that loads on this machine"),
-        Err(failure) => {
-            let cause =
-                failure.log.last().map_or(failure.message.clone(), |last| format!("{}: {last}", failure.message));
-            bad_input!("can't load the build {name}: {cause}. Rebuild it for this machine, or try --engine tool")
-        }
-    }
-}
-
 pub struct LibraryEngine {
     build: Arc<Build>,
     source: WorkerSource,
     files: RowFiles,
     /// The most recently used first.
     workers: Vec<Worker>,
+    /// Started ahead of need, and never used.
+    spares: Vec<Worker>,
+    /// Workers started in a row with none left alive.
+    starts: u32,
     /// How much longer than `cost` says this side's runs have lately taken, at worst.
     slowness: f64,
     decode_time: Duration,
@@ -216,7 +57,16 @@ pub struct LibraryEngine {
 
 impl LibraryEngine {
     pub fn new(build: Arc<Build>, source: WorkerSource, files: RowFiles) -> LibraryEngine {
-        LibraryEngine { build, source, files, workers: Vec::new(), slowness: 10.0, decode_time: Duration::ZERO }
+        LibraryEngine {
+            build,
+            source,
+            files,
+            workers: Vec::new(),
+            spares: Vec::new(),
+            starts: 0,
+            slowness: 10.0,
+            decode_time: Duration::ZERO,
+        }
     }
 
     /// Asks the current worker. After any failure its state is unknown, so it is replaced.
@@ -236,19 +86,11 @@ impl LibraryEngine {
             return Err(unsupported(Stage::Load, objection));
         }
         let environment = run.side.environment();
-        let models = &self.build.setup().models;
+        let setup = self.build.setup().clone();
+        let models = &setup.models;
         match self.workers.iter().position(|worker| worker.environment == environment) {
             Some(index) => self.workers[..=index].rotate_right(1),
-            None => {
-                self.workers.truncate(if models.facts(&run.model)?.bytes < SMALL_MODEL_BYTES {
-                    MAX_WORKERS - 1
-                } else {
-                    0
-                });
-                let Build { name, .. } = &*self.build;
-                self.workers
-                    .insert(0, Worker::start(name, &self.source, environment, self.build.setup(), Some(&self.files))?);
-            }
+            None => self.add_worker(environment, models.facts(&run.model)?.bytes < SMALL_MODEL_BYTES)?,
         }
         let settings = settings(run, Scope::Model);
         if self.workers[0].model.as_ref().is_some_and(|loaded| loaded.0 == run.model && loaded.1 == settings) {
@@ -259,6 +101,35 @@ impl LibraryEngine {
         let worker = &mut self.workers[0];
         worker.model = Some((run.model.clone(), settings));
         (worker.vocabulary, worker.tokenized, worker.context) = (None, None, None);
+        Ok(())
+    }
+
+    fn add_worker(&mut self, environment: BTreeMap<String, String>, is_small: bool) -> Result<(), Stop> {
+        let Build { name, .. } = &*self.build;
+        let is_roomy = self.build.gpus().map(|device| device.free_bytes >= ROOMY_DEVICE_BYTES).min();
+        let most_workers = if !is_small {
+            1
+        } else if is_roomy == Some(false) {
+            2
+        } else {
+            MAX_WORKERS
+        };
+        self.workers.truncate(most_workers - 1);
+        let start = || Worker::start(name, &self.source, environment.clone(), self.build.setup(), Some(&self.files));
+        let spare = self.spares.iter().position(|spare| spare.environment == environment);
+        let mut worker = spare.map_or_else(start, |index| Ok(self.spares.remove(index)))?;
+        // Confirming and shrinking a crash use up one worker after another, each like the last.
+        self.starts = if self.workers.is_empty() { self.starts + 1 } else { 0 };
+        if is_small && is_roomy == Some(true) {
+            worker.bury_later();
+            if self.starts > 1 && self.spares.iter().all(|spare| spare.environment == environment) {
+                while self.spares.len() < SPARES {
+                    self.spares.push(start()?);
+                }
+            }
+        }
+        worker.wait_until_ready(name, &self.source)?;
+        self.workers.insert(0, worker);
         Ok(())
     }
 

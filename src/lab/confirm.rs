@@ -1,5 +1,7 @@
 //! Whether a fault shows again in fresh processes, and how often.
 
+use std::time::{Duration, Instant};
+
 use serde::{Deserialize, Serialize};
 
 use super::{Care, Lab};
@@ -10,6 +12,8 @@ use crate::verdict::{Comparison, Verdict};
 const MAX_RUNS: u32 = 10;
 /// This many hits without a miss end a confirmation early.
 const STEADY_RUNS: u32 = 5;
+/// Where runs are so slow that this is over, two hits do.
+const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_REPEATS: u32 = 60;
 
 /// How often a fault showed.
@@ -57,6 +61,7 @@ impl Lab {
     /// Runs the case up to 10 times, each in fresh processes. With `like`, only that kind of fault is a hit.
     pub fn confirm(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Confirmation> {
         let mut confirmation = Confirmation { rate: Rate::default(), hit: None };
+        let start = Instant::now();
         while confirmation.rate.runs < MAX_RUNS {
             self.restart();
             let comparison = self.compare(case, if confirmation.hit.is_none() { Care::Full } else { Care::Fresh })?;
@@ -64,7 +69,11 @@ impl Lab {
             let hit = alike && self.is_finding(case, &comparison)?;
             confirmation.rate.record(hit);
             // Each run of a hang costs its whole time limit.
-            let enough = if comparison.verdict == Verdict::Hang { 1 } else { STEADY_RUNS };
+            let enough = match comparison.verdict {
+                Verdict::Hang => 1,
+                _ if start.elapsed() > PATIENCE => 2,
+                _ => STEADY_RUNS,
+            };
             confirmation.hit = confirmation.hit.or(hit.then_some(comparison));
             if !confirmation.rate.is_flaky() && confirmation.rate.runs >= enough {
                 break;

@@ -105,7 +105,7 @@ impl Lab {
     }
 
     fn second_opinion(&mut self, case: &Case) -> Result<Option<Difference>> {
-        match self.run_both(case, true, [Slot::SpareA, Slot::SpareB], &Keep::Spread)? {
+        match self.run_both(case, Care::Fresh, [Slot::SpareA, Slot::SpareB], &Keep::Spread)? {
             [Ok(a), Ok(b)] => self.difference(&a, &b).map(Some),
             _ => Ok(None),
         }

@@ -10,7 +10,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use confirm::{Confirmation, Rate};
+pub use confirm::Rate;
 pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
@@ -105,6 +105,15 @@ impl Lab {
         self.recent = Default::default();
     }
 
+    /// Frees the workers' memory if the model that they ran last is large.
+    pub fn restart_if_large(&mut self) -> Result<()> {
+        match self.recent[0].back() {
+            Some(run) if self.facts(&run.model)?.bytes > self.memory / 50 => self.restart(),
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// What the worker that last ran `run` had run before it, oldest first, as far as a prelude can hold.
     pub fn runs_before(&self, which: Which, run: &Run) -> Vec<Run> {
         let recent = &self.recent[which as usize];
@@ -151,16 +160,19 @@ impl Lab {
     fn run_both(
         &mut self,
         case: &Case,
-        fresh: bool,
+        care: Care,
         slots: [Slot; 2],
         keep: &Keep,
     ) -> Result<[Result<Kept, Failure>; 2]> {
-        let fresh_context = fresh || case.relation == Relation::History;
+        let fresh_context = care != Care::Search || case.relation == Relation::History;
         let options = |slot| RunOptions { fresh_context, slot, keep: keep.clone() };
-        Ok([
-            self.run_keeping(Which::A, &case.a, options(slots[0]))?,
-            self.run_keeping(Which::B, &case.b, options(slots[1]))?,
-        ])
+        let a = self.run_keeping(Which::A, &case.a, options(slots[0]))?;
+        let b = match &a {
+            // On one build any failure settles the verdict, and a second would only cost another worker.
+            Err(failure) if case.relation != Relation::Given && care != Care::Full => Err(failure.clone()),
+            _ => self.run_keeping(Which::B, &case.b, options(slots[1]))?,
+        };
+        Ok([a, b])
     }
 
     /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.
@@ -181,7 +193,7 @@ impl Lab {
         if let Some(reason) = self.refusal(case)? {
             return Ok(Comparison::skipped(reason));
         }
-        let results = self.run_both(case, care != Care::Search, [Slot::A, Slot::B], &Keep::Spread)?;
+        let results = self.run_both(case, care, [Slot::A, Slot::B], &Keep::Spread)?;
         let [side_a, side_b] = results.each_ref().map(side_result);
         let mut comparison = Comparison::new(Verdict::Skipped, side_a, side_b);
         let [Ok(mut a), Ok(mut b)] = results else {
@@ -217,7 +229,7 @@ impl Lab {
         }
         if difference.measured < difference.compared
             && let [Ok(again_a), Ok(again_b)] =
-                self.run_both(case, true, [Slot::A, Slot::B], &loudest_rows(&a, &b, rows))?
+                self.run_both(case, Care::Fresh, [Slot::A, Slot::B], &loudest_rows(&a, &b, rows))?
         {
             (a, b) = (again_a, again_b);
             // The loudest rows give the worst position; only the evenly spread ones give a fair middle.

@@ -16,7 +16,9 @@ pub fn draw(space: &Space, order: Order, random: &mut impl Rng) -> Knobs {
     let mut knobs = Knobs::default();
     batching(space, order, &mut knobs, random);
     threads(space, order, &mut knobs, random);
-    Knob::ALL.iter().for_each(|knob| sometimes(*knob, &mut knobs, random));
+    // Each set of switches needs a worker of its own, which is slow to start on a device. Relations still vary them.
+    let is_cheap = |knob: &&Knob| !knob.is_switch() || space.abilities.gpus.is_empty();
+    Knob::ALL.iter().filter(is_cheap).for_each(|knob| sometimes(*knob, &mut knobs, random));
     // Most kernels, and every kernel of some backends, take one type for both caches.
     if random.random_ratio(3, 4) {
         let same = knobs.get(Knob::CacheK).map(String::from);

@@ -41,13 +41,6 @@ pub trait Oracle {
     fn is_out_of_time(&self) -> bool;
 }
 
-pub struct Shrunk {
-    pub case: Case,
-    pub rate: Rate,
-    /// Whether a fixed point was reached in time.
-    pub finished: bool,
-}
-
 struct Shrinker<'a> {
     oracle: &'a mut dyn Oracle,
     best: Case,
@@ -59,8 +52,9 @@ struct Shrinker<'a> {
     tried: HashSet<u64>,
 }
 
-/// `rate` is how often the fault showed in `case`, whose runs must all have `--chunks` set.
-pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Result<Shrunk> {
+/// `rate` is how often the fault showed in `case`, whose runs must all have `--chunks` set. The oracle hears
+/// of each improvement. Says whether a fixed point was reached in time.
+pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Result<bool> {
     let (size, tried) = (Size::of(&case), HashSet::new());
     let mut shrinker = Shrinker { oracle, best: case, size, rate, first_share: rate.share(), focus: hit.focus, tried };
     // Passes that make every later run cheaper come first.
@@ -81,7 +75,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
         passes.iter().try_for_each(|pass| pass(&mut shrinker))?;
         let finished = !shrinker.oracle.is_out_of_time();
         if shrinker.size == before || !finished {
-            return Ok(Shrunk { case: shrinker.best, rate: shrinker.rate, finished });
+            return Ok(finished);
         }
         // A flaky fault's misses may have been bad luck.
         if shrinker.rate.is_flaky() {

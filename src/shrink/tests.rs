@@ -11,7 +11,7 @@ use crate::mutate::{Random, arbitrary_case};
 
 struct Fault<F> {
     shows: F,
-    sizes: Vec<Size>,
+    steps: Vec<Case>,
 }
 
 impl<F: FnMut(&Case) -> Option<Hit>> Oracle for Fault<F> {
@@ -28,7 +28,7 @@ impl<F: FnMut(&Case) -> Option<Hit>> Oracle for Fault<F> {
     }
 
     fn improved(&mut self, case: &Case, _: Rate) -> Result<()> {
-        self.sizes.push(Size::of(case));
+        self.steps.push(case.clone());
         Ok(())
     }
 
@@ -41,11 +41,10 @@ const STEADY: Rate = Rate { hits: 5, runs: 5 };
 
 fn shrunk(case: Case, rate: Rate, mut shows: impl FnMut(&Case) -> Option<Hit>) -> Case {
     let hit = shows(&case).unwrap_or_default();
-    let mut fault = Fault { shows, sizes: vec![Size::of(&case)] };
-    let shrunk = shrink(case, rate, hit, &mut fault).unwrap();
-    assert!(shrunk.finished);
-    assert!(fault.sizes.is_sorted_by(|earlier, later| earlier > later), "a step grew the case");
-    shrunk.case
+    let mut fault = Fault { shows, steps: vec![case.clone()] };
+    assert!(shrink(case, rate, hit, &mut fault).unwrap());
+    assert!(fault.steps.iter().map(Size::of).is_sorted_by(|earlier, later| earlier > later), "a step grew the case");
+    fault.steps.pop().unwrap()
 }
 
 fn when(condition: bool) -> Option<Hit> {
