@@ -10,7 +10,7 @@ use crate::case::{Case, Expect, Model, Relation, Route, Run, Side};
 use crate::engine::BuildInfo;
 use crate::finding::{Evidence, Finding, Flip, Trace};
 use crate::store::{FileNames, Variant, file_names};
-use crate::verdict::{Comparison, SideResult, Verdict};
+use crate::verdict::{Comparison, Level, SideResult, Verdict};
 
 const MAX_CHUNKS: usize = 16;
 
@@ -241,6 +241,7 @@ fn trouble(result: &SideResult) -> Option<String> {
 fn figures(Evidence { case, comparison, rate }: &Evidence) -> Vec<(&'static str, String)> {
     let batching = case.a.batching();
     let count = |number: usize| grouped(number as u64);
+    let level = |level: Level| format!("{:.1e} / {:.1e}", level.median, level.worst);
     let chunks = batching.chunks.filter(|chunks| *chunks > 1).map_or(String::new(), |chunks| format!("{chunks} × "));
     let mut figures = vec![
         ("Tokens", format!("{chunks}{}", grouped(batching.chunk.into()))),
@@ -259,12 +260,13 @@ fn figures(Evidence { case, comparison, rate }: &Evidence) -> Vec<(&'static str,
         figures.push(("Top-1 flips", count(difference.top1_flips)));
         if difference.worst.is_some() {
             figures.push(("Mean KL", format!("{:.1e}", difference.mean_kl)));
-            figures.push(("KL: median, worst", format!("{:.1e}, {:.1e}", difference.median_kl, difference.worst_kl)));
+            figures.push(("KL (median / worst)", level(difference.level())));
             figures.push(("Largest logit difference", format!("{:.2e}", difference.max_logit_difference)));
         }
     }
     if let Some(noise) = &comparison.noise {
-        figures.push(("Rounding explains up to", format!("{:.1e}, {:.1e}", noise.limit.median, noise.limit.worst)));
+        figures.extend(noise.yardstick.map(|yardstick| ("KL of harmless changes", level(yardstick))));
+        figures.push(("KL that rounding explains", level(noise.limit)));
     }
     figures.extend(comparison.remark.clone().map(|remark| ("Remark", remark)));
     figures
@@ -311,7 +313,7 @@ fn trace(trace: &Trace) -> String {
         _ if trace.vanished => {
             "The fault goes away under the evaluation callback, which forces synchronisation and stops fusion.".into()
         }
-        None => "Tracing names no tensor.".into(),
+        None => return trace.remark.clone().unwrap_or("Tracing names no tensor.".into()),
         Some(tensor) => format!(
             "The first tensor that differs beyond its inputs is {}{}: {}, {} {:?} on {}, by {:.1e} of its size.",
             tensor.name,

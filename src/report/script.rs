@@ -116,8 +116,8 @@ pub fn render(finding: &Finding, stock: &Stock) -> String {
         same_text => case.a.text == case.b.text,
         two_builds => finding.two_builds,
         obstacle => stock.obstacle,
-        // Having missed the fault on the faulty build, it can't vouch for any other.
-        blind => stock.exit_code == Some(0),
+        // Having missed a steady fault on the faulty build, it can't vouch for any other.
+        blind => stock.exit_code == Some(0) && !stock.evidence.rate.is_flaky(),
     };
     super::render("repro.sh", context)
 }

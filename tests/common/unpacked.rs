@@ -15,6 +15,8 @@ pub const HOSTILE_TEXT: &str =
 pub struct Unpacked {
     pub folder: PathBuf,
     pub record: Value,
+    /// Rounds that the reproducers try, in place of their own number.
+    pub repeats: Option<u32>,
     elsewhere: tempfile::TempDir,
 }
 
@@ -32,6 +34,7 @@ impl Unpacked {
         Unpacked {
             folder: record.parent().unwrap().into(),
             record: serde_json::from_slice(&std::fs::read(record).unwrap()).unwrap(),
+            repeats: None,
             elsewhere,
         }
     }
@@ -43,6 +46,7 @@ impl Unpacked {
     fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.elsewhere.path()).env("PATH", "/usr/bin:/bin");
+        command.envs(self.repeats.map(|repeats| ("REPEATS", repeats.to_string())));
         command
     }
 

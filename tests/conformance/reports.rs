@@ -127,6 +127,21 @@ fn a_hang_shows() {
     assert_planted_fault_shows("hang", ONE_CHUNK, "hang");
 }
 
+#[test]
+fn a_flaky_fault_between_two_texts_shows_on_repeating() {
+    let (sandbox, real) = (Sandbox::new(), build(9222));
+    let (model, faulty) = (sandbox.model("llama", "f32"), planted_with_tool(&sandbox, "flaky"));
+    let search = format!("-m {model} --a {faulty} --vary future --seed 1 --max-findings 1 --shrink-time 0s");
+    let mut finding = Unpacked::of(&sandbox, "fuzz", &format!("{search} -- {ONE_CHUNK} -t 1"));
+    assert_ne!(finding.read("data.txt"), finding.read("data-b.txt"));
+    // Their own number of rounds would miss once in a hundred.
+    finding.repeats = Some(60);
+    assert_both_exit(1, &finding, &[&faulty], &sandbox.path(&model));
+    finding.repeats = Some(2);
+    program(&finding, &[&real], &sandbox.path(&model)).exits(0);
+    finding.script(&[&real]).exits(0);
+}
+
 /// Loads a page in a headless browser, which must neither complain nor ask for anything. Returns the document.
 #[track_caller]
 fn assert_loads_alone(page: &Path) -> String {

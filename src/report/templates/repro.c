@@ -331,7 +331,8 @@ static struct result run(const char *side, const char *program, char **argv) {
 {% endfor %}
         setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
 {% if fault.stage == "tokenize" %}
-        setrlimit(RLIMIT_STACK, &(struct rlimit){8 << 20, 8 << 20});
+        /* Just under the usual 8 MiB: the text was shrunk to the edge in another program, whose stack starts deeper. */
+        setrlimit(RLIMIT_STACK, &(struct rlimit){8000 << 10, 8000 << 10});
 {% endif %}
 {% if fault.time_limit %}
         alarm(getenv("TIME_LIMIT") ? atoi(getenv("TIME_LIMIT")) : {{ fault.time_limit }});

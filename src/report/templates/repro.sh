@@ -54,7 +54,8 @@ unset {{ line|join(" ") }}
 export OMP_WAIT_POLICY=passive GGML_NO_BACKTRACE=1
 ulimit -c 0
 {% if fault.stage == "tokenize" %}
-ulimit -S -s 8192 2>/dev/null
+# Just under the usual 8 MiB: the text was shrunk to the edge in another program, whose stack starts deeper.
+ulimit -S -s 8000 2>/dev/null
 {% endif %}
 scratch=$(mktemp -d) || exit 125
 trap 'rm -rf "$scratch"' EXIT
@@ -134,6 +135,7 @@ diverges() {
                 sum_a += exp(x); sum_b += exp(y); gap += exp(x) * (x - y)
             }
             kl = sum_a ? gap / sum_a + log(sum_b / sum_a) : 0
+            if (a[4] % 32768 >= 32640 || b[4] % 32768 >= 32640) kl = 1e6 # NaN or infinity
             rows++; total += kl; above += (kl > threshold + 0); if (kl > worst) worst = kl
         }
         { for (i = 1; i <= NF / 2; i++) { a[++n] = $i; b[n] = $(i + NF / 2); if (n == width) { compare(); n = 0 } } }
@@ -153,7 +155,7 @@ run() {
     spell "$tool" "$side"
     ((round > 1)) || echo "$side\$" "${!variables}" llama-perplexity -m "${!model##*/}" -f "${!text##*/}" "${flags[@]}"
     # Some builds lose the end of their output on a busy machine, and still exit 0.
-    for ((try = 0; try < 25; try++)); do
+    for ((try = 0; try < {{ 40 if fault.symptom == "non-finite" else 6 }}; try++)); do
         rm -f "$scratch/$side.saved"
         trouble=''
         {
@@ -174,7 +176,11 @@ run() {
     done
     [[ ! $printed ]] || echo "$printed"
     if read_header "$side"; then
+{% if fault.symptom == "non-finite" %}
         [[ $printed == *"[$chunks]"* ]] || cannot_tell "the tool keeps losing the end of its output"
+{% else %}
+        [[ $printed == *"[$chunks]"* ]] || { printed='' && echo "(Its perplexities were lost; the saved file is whole.)"; }
+{% endif %}
         [[ ! $printed =~ nan|inf ]] || trouble='gives NaN or infinity'
         return
     fi
@@ -237,7 +243,7 @@ for ((round = 1; round <= ${REPEATS:-{{ fault.repeats }}}; round++)); do
 {% endif %}
 {% if fault.symptom == "bits" %}
 {% if same_text %}
-    [[ $printed_a == "$printed" ]] || fault "the perplexities differ"
+    [[ ! $printed_a || ! $printed || $printed_a == "$printed" ]] || fault "the perplexities differ"
 {% endif %}
     cmp -s <(rows a) <(rows b) || fault "the saved log-probabilities differ"
 {% elif fault.threshold %}
