@@ -238,10 +238,18 @@ fn trouble(result: &SideResult) -> Option<String> {
     result.failure.as_ref().map(ToString::to_string).or(non_finite)
 }
 
+fn size(value: f64) -> String {
+    match value {
+        0.0 => "0".into(),
+        0.1..1000.0 => format!("{value:.2}"),
+        _ => format!("{value:.1e}"),
+    }
+}
+
 fn figures(Evidence { case, comparison, rate }: &Evidence) -> Vec<(&'static str, String)> {
     let batching = case.a.batching();
     let count = |number: usize| grouped(number as u64);
-    let level = |level: Level| format!("{:.1e} / {:.1e}", level.median, level.worst);
+    let level = |level: Level| format!("{} / {}", size(level.median), size(level.worst));
     let chunks = batching.chunks.filter(|chunks| *chunks > 1).map_or(String::new(), |chunks| format!("{chunks} × "));
     let mut figures = vec![
         ("Tokens", format!("{chunks}{}", grouped(batching.chunk.into()))),
@@ -259,9 +267,9 @@ fn figures(Evidence { case, comparison, rate }: &Evidence) -> Vec<(&'static str,
         figures.extend(difference.first.map(|first| ("First difference", first.to_string())));
         figures.push(("Top-1 flips", count(difference.top1_flips)));
         if difference.worst.is_some() {
-            figures.push(("Mean KL", format!("{:.1e}", difference.mean_kl)));
+            figures.push(("Mean KL", size(difference.mean_kl)));
             figures.push(("KL (median / worst)", level(difference.level())));
-            figures.push(("Largest logit difference", format!("{:.2e}", difference.max_logit_difference)));
+            figures.push(("Largest logit difference", size(difference.max_logit_difference.into())));
         }
     }
     if let Some(noise) = &comparison.noise {
@@ -315,14 +323,14 @@ fn trace(trace: &Trace) -> String {
         }
         None => return trace.remark.clone().unwrap_or("Tracing names no tensor.".into()),
         Some(tensor) => format!(
-            "The first tensor that differs beyond its inputs is {}{}: {}, {} {:?} on {}, by {:.1e} of its size.",
+            "The first tensor that differs beyond its inputs is {}{}: {}, {} {:?} on {}, with a relative difference of {}.",
             tensor.name,
             tensor.layer.map_or(String::new(), |layer| format!(" in layer {layer}")),
             tensor.operation,
             tensor.element_type,
             tensor.shape,
             tensor.backend,
-            tensor.relative_difference,
+            size(tensor.relative_difference),
         ),
     };
     trace.remark.iter().fold(found, |found, remark| format!("{found} {remark}"))

@@ -1,4 +1,4 @@
-//! Every kind of finding, made up, so that every branch of the templates is rendered, compiled and linted.
+//! Every kind of finding, made up, so that every branch of the templates is rendered, compiled and parsed.
 
 use std::process::Command;
 
@@ -191,8 +191,10 @@ fn a_fault_that_shows_three_times_in_ten_is_tried_fifteen_times() {
 
 #[test]
 fn a_stock_tool_that_missed_the_fault_is_said_to_and_vouches_for_no_build() {
-    let finding = finding(Verdict::Rounding, Expect::Identical, run("-t 2"));
+    let mut finding = finding(Verdict::Rounding, Expect::Identical, run("-t 2"));
     let missed = Some("The fault does not show.\nexit code 0\n");
+    assert!(file(&finding, missed, "repro.sh").contains("The fault does not show"), "a flaky one may be missed");
+    finding.minimal.rate = Rate { hits: 5, runs: 5 };
     assert!(file(&finding, missed, "issue.md").contains("did not show this fault"));
     assert!(!file(&finding, missed, "repro.sh").contains("The fault does not show"));
     assert!(file(&finding, Some("exit code 1"), "issue.md").contains("llama-perplexity shows this fault"));

@@ -100,6 +100,19 @@ fn a_fault_in_a_cache_operation_is_left_to_the_program() {
     program(&finding, &[&build(7126)], &sandbox.path(&model)).exits(0);
 }
 
+#[test]
+fn nan_and_other_tokens_show() {
+    let (sandbox, real) = (Sandbox::new(), build(8646));
+    let model = sandbox.model("llama", "f32");
+    let other_tokens = "--override-kv tokenizer.ggml.add_bos_token=bool:false";
+    for (verdict, flags) in [("non-finite", "--rope-freq-base -1"), ("tokens", other_tokens)] {
+        let sides = format!("--a {real} --b '{flags}' --shrink-time 0s -- {ONE_CHUNK} -t 1");
+        let finding = Unpacked::of(&sandbox, "shrink", &format!("-m {model} -f prose.txt --out {verdict} {sides}"));
+        assert_eq!(finding.record["minimal"]["comparison"]["verdict"], verdict);
+        assert_both_exit(1, &finding, &[&real], &sandbox.path(&model));
+    }
+}
+
 /// Saves the case as it is, between a planted build and the real one.
 fn assert_planted_fault_shows(fault: &str, flags: &str, verdict: &str) {
     let (sandbox, real) = (Sandbox::new(), build(9222));
