@@ -28,16 +28,18 @@ pub enum Guidance {
 }
 
 /// Percent of the time for each `Length`.
-const SHARES: [f64; 5] = [20.0, 25.0, 30.0, 17.0, 8.0];
-const TYPICAL_CHUNK: [u32; 5] = [16, 128, 512, 3000, 8];
+const SHARES: [f64; 5] = [30.0, 24.0, 25.0, 14.0, 7.0];
+/// A device makes long chunks cheap, and has kernels that only they reach.
+const DEVICE_SHARES: [f64; 5] = [12.0, 15.0, 25.0, 45.0, 3.0];
+const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
 const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
-/// A draft may cost this many times a typical case of its length, and always this many seconds.
-const MAX_COST_RATIO: f64 = 25.0;
-const AFFORDABLE_SECONDS: f64 = 0.05;
+/// A draft usually costs this many times a plain case of its length, and never more than this many times the usual.
+const USUAL_COST_RATIO: f64 = 1.5;
+const MAX_COST_RATIO: f64 = 12.0;
 /// Cases on a generated model before the next is made, which spreads the cost of making and loading it.
 const CASES_A_MODEL: u32 = 8;
 const DRAFTS: usize = 3;
-const ATTEMPTS: usize = 24;
+const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
 /// A difference this near the limit may be a fault that the noise of coarse weights hides.
 const SUSPICIOUS_EXCESS: f64 = 0.15;
@@ -51,6 +53,14 @@ pub struct Draft {
     pub inherited: Option<Text>,
 }
 
+/// What a draft is made on.
+#[derive(Clone)]
+struct Subject {
+    pair: [Model; 2],
+    facts: ModelFacts,
+    parent: Option<Case>,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Spending {
     seconds: f64,
@@ -62,8 +72,12 @@ pub struct Guide<'a> {
     pub random: Random,
     lengths: Vec<Length>,
     families: Vec<String>,
-    current: Option<([Model; 2], ModelFacts)>,
+    /// The user's model, or else the plainest generated one, by which costs are judged.
+    reference: ModelFacts,
+    current: Option<Subject>,
     cases_on_current: u32,
+    /// The family that was drawn last for a long case, and for a run of short ones.
+    turns: [usize; 2],
     spent: [Spending; 5],
     /// Seconds taken for each second of `cost`'s estimate.
     pace: f64,
@@ -75,14 +89,17 @@ pub struct Guide<'a> {
 }
 
 impl<'a> Guide<'a> {
-    pub fn new(search: &'a Search, random: Random, pool: Vec<Case>) -> Guide<'a> {
+    pub fn new(search: &'a Search, reference: ModelFacts, mut random: Random, pool: Vec<Case>) -> Guide<'a> {
+        let turn = random.random::<u8>().into();
         Guide {
             search,
             random,
             lengths: search.space.lengths(search.models.as_ref().is_some_and(|[a, b]| a != b)),
             families: search.families.clone(),
+            reference,
             current: None,
             cases_on_current: 0,
+            turns: [turn; 2],
             spent: Default::default(),
             pace: 1.0,
             trodden: HashMap::new(),
@@ -98,70 +115,101 @@ impl<'a> Guide<'a> {
 
     /// `None` where no draw gave a case that llama.cpp allows and that could show something.
     pub fn next(&mut self, models: &Models, seconds_left: f64) -> Result<Option<Draft>> {
-        let mut parent = None;
-        if self.search.models.is_some() || self.current.is_none() || self.cases_on_current >= CASES_A_MODEL {
-            let from_pool = self.uses(Guidance::Pool) && self.random.random_ratio(1, 4);
-            parent = self.pool.choose(&mut self.random).filter(|_| from_pool).cloned();
-            let Some(pair) = self.next_models(parent.as_ref()) else { return Ok(None) };
-            let facts = models.facts(&pair[0])?;
-            (self.current, self.cases_on_current) = (Some((pair, facts)), 0);
-        }
-        self.cases_on_current += 1;
-        let Some((mut pair, mut facts)) = self.current.clone() else { return Ok(None) };
-        let length = self.next_length(&facts);
-        if length == Length::HugeText && self.search.models.is_none() {
-            let model = Model::Generated(self.tokenizer_model()?);
-            (facts, pair, parent) = (models.facts(&model)?, [model.clone(), model], None);
-        }
-
-        let affordable =
-            (MAX_COST_RATIO * typical_seconds(length, &facts)).max(AFFORDABLE_SECONDS).min(seconds_left / self.pace);
-        let mut drafts = Vec::new();
-        let mut cheapest: Option<(f64, Case)> = None;
+        let length = self.next_length();
+        // A long case dwarfs the making of its model, so each draft for one gets a model of its own.
+        let keeps_model = self.search.models.is_some() || length < Length::Medium;
+        let wanted = if self.uses(Guidance::Novelty) { DRAFTS } else { 1 };
+        let (mut drafts, mut cheapest): (Vec<Draft>, Option<(f64, Draft)>) = (Vec::new(), None);
+        let mut subject = None;
         for attempt in 0..ATTEMPTS {
-            let relation = self.next_relation(length, &facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2));
-            let order = Order { models: &pair, facts: &facts, relation, length };
-            let draft = match &parent {
+            if subject.is_none() || !keeps_model {
+                subject = self.next_subject(models, length, keeps_model)?;
+            }
+            let Some(Subject { pair, facts, parent }) = &subject else { break };
+            let relation = self.next_relation(length, facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2));
+            let order = Order { models: pair, facts, relation, length };
+            let drawn = match parent {
                 Some(parent) => mutate::vary(&self.search.space, order, parent, &mut self.random),
                 None => mutate::draft(&self.search.space, order, &mut self.random),
             };
-            let Some(case) = draft else { continue };
-            let seconds = mutate::usual_seconds(&case, &facts);
-            if seconds <= affordable || !self.uses(Guidance::Budget) {
-                drafts.push(case);
+            let Some(case) = drawn else { continue };
+            let seconds = mutate::usual_seconds(&case, facts);
+            let draft = Draft {
+                case,
+                facts: facts.clone(),
+                length,
+                inherited: parent.as_ref().map(|parent| parent.a.text.clone()),
+            };
+            if self.can_afford(seconds, length, seconds_left) {
+                drafts.push(draft);
             } else if cheapest.as_ref().is_none_or(|(least, _)| seconds < *least) {
-                cheapest = Some((seconds, case));
+                cheapest = Some((seconds, draft));
             }
-            if drafts.len() >= if self.uses(Guidance::Novelty) { DRAFTS } else { 1 } {
+            if drafts.len() >= wanted {
                 break;
             }
         }
-        // Pins can make every case dear.
-        let rarest =
-            drafts.into_iter().map(|case| (self.rarity(&case, &facts), case)).max_by(|x, y| x.0.total_cmp(&y.0));
-        let Some((_, case)) = rarest.or(cheapest) else {
-            self.charge(length, self.expected_seconds(length, &facts));
+        let rarest = drafts.into_iter().map(|draft| (self.rarity(&draft), draft)).max_by(|x, y| x.0.total_cmp(&y.0));
+        if rarest.is_none() {
             self.cases_on_current = CASES_A_MODEL;
-            return Ok(None);
-        };
-        Ok(Some(Draft { case, facts, length, inherited: parent.map(|parent| parent.a.text) }))
+        }
+        // Pins can make every case dear.
+        let draft = rarest.or(cheapest).map(|(_, draft)| draft);
+        if draft.is_none() {
+            self.charge(length, self.expected_seconds(length));
+        }
+        Ok(draft)
     }
 
-    fn next_models(&mut self, parent: Option<&Case>) -> Option<[Model; 2]> {
+    /// A case that costs ten times the usual is taken a tenth as often, so that each kind gets like time.
+    fn can_afford(&mut self, seconds: f64, length: Length, seconds_left: f64) -> bool {
+        let usual = USUAL_COST_RATIO * typical_seconds(length, &self.reference);
+        let is_in_reach = seconds <= MAX_COST_RATIO * usual && seconds * self.pace <= seconds_left;
+        !self.uses(Guidance::Budget) || (is_in_reach && self.random.random_bool((usual / seconds).min(1.0)))
+    }
+
+    fn next_subject(&mut self, models: &Models, length: Length, keeps_model: bool) -> Result<Option<Subject>> {
+        if let Some(current) = self.current.clone().filter(|_| keeps_model && self.cases_on_current < CASES_A_MODEL) {
+            self.cases_on_current += 1;
+            return Ok(Some(current));
+        }
+        let from_pool = self.uses(Guidance::Pool) && length != Length::HugeText && self.random.random_ratio(1, 4);
+        let parent = self.pool.choose(&mut self.random).filter(|_| from_pool).cloned();
+        let pair = match length == Length::HugeText && self.search.models.is_none() {
+            true => self.tokenizer_model()?.map(|recipe| [recipe.clone(), recipe].map(Model::Generated)),
+            false => self.next_models(parent.as_ref(), keeps_model),
+        };
+        let Some(pair) = pair else { return Ok(None) };
+        let facts = models.facts(&pair[0])?;
+        if keeps_model && self.search.models.is_none() {
+            (self.current, self.cases_on_current) =
+                (Some(Subject { pair: pair.clone(), facts: facts.clone(), parent: None }), 1);
+        }
+        Ok(Some(Subject { pair, facts, parent }))
+    }
+
+    fn next_models(&mut self, parent: Option<&Case>, keeps_model: bool) -> Option<[Model; 2]> {
         if let Some(models) = &self.search.models {
             return Some(models.clone());
         }
-        let recipe = match parent.and_then(Case::recipe).filter(|recipe| self.families.contains(&recipe.family)) {
+        let mut recipe = match parent.and_then(Case::recipe).filter(|recipe| self.families.contains(&recipe.family)) {
             Some(recipe) => recipe.mutate(&mut self.random),
-            None => Recipe::draw(self.families.choose(&mut self.random)?, &mut self.random),
+            None => {
+                // Chance alone would leave some family out of a short run.
+                let turn = &mut self.turns[usize::from(keeps_model)];
+                *turn = (*turn + 1) % self.families.len().max(1);
+                Recipe::draw(self.families.get(*turn)?, &mut self.random)
+            }
         };
+        recipe.large_activations &= self.search.large_activations;
         Some([Model::Generated(recipe.clone()), Model::Generated(recipe)])
     }
 
-    fn tokenizer_model(&mut self) -> Result<Recipe> {
+    fn tokenizer_model(&mut self) -> Result<Option<Recipe>> {
+        let Some(family) = self.families.first().cloned() else { return Ok(None) };
         let weights: Vec<f64> = PRE_TOKENIZERS.iter().map(|name| self.promise(None, name)).collect();
         let pre_tokenizer = PRE_TOKENIZERS[self.pick(&weights)].to_owned();
-        Ok(Recipe { pre_tokenizer, ..Recipe::new(&self.families[0], WeightType::F32, 0)? })
+        Ok(Some(Recipe { pre_tokenizer, ..Recipe::new(&family, WeightType::F32, 0)? }))
     }
 
     fn next_relation(&mut self, length: Length, facts: &ModelFacts, parent: Option<&Case>) -> Relation {
@@ -187,19 +235,20 @@ impl<'a> Guide<'a> {
     }
 
     /// The length whose share of the time would be least overdrawn by one more case.
-    fn next_length(&mut self, facts: &ModelFacts) -> Length {
+    fn next_length(&mut self) -> Length {
         if !self.uses(Guidance::Budget) {
             return *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny);
         }
+        let shares = if self.search.space.abilities.gpus.is_empty() { SHARES } else { DEVICE_SHARES };
         let drawn = |length: &Length| {
-            (self.spent[*length as usize].seconds + self.expected_seconds(*length, facts)) / SHARES[*length as usize]
+            (self.spent[*length as usize].seconds + self.expected_seconds(*length)) / shares[*length as usize]
         };
         self.lengths.iter().copied().min_by(|x, y| drawn(x).total_cmp(&drawn(y))).unwrap_or(Length::Tiny)
     }
 
-    fn expected_seconds(&self, length: Length, facts: &ModelFacts) -> f64 {
+    fn expected_seconds(&self, length: Length) -> f64 {
         match self.spent[length as usize] {
-            Spending { cases: 0, .. } => typical_seconds(length, facts) * self.pace,
+            Spending { cases: 0, .. } => typical_seconds(length, &self.reference) * self.pace,
             Spending { seconds, cases } => seconds / f64::from(cases),
         }
     }
@@ -209,7 +258,7 @@ impl<'a> Guide<'a> {
         self.spent[length as usize].cases += 1;
     }
 
-    fn rarity(&self, case: &Case, facts: &ModelFacts) -> f64 {
+    fn rarity(&self, Draft { case, facts, .. }: &Draft) -> f64 {
         let features = ground(case, facts);
         let sum: f64 = features
             .iter()
@@ -274,7 +323,7 @@ impl<'a> Guide<'a> {
 
     /// Leaves the current model, and with `family`, all of its kind.
     pub fn give_up(&mut self, draft: &Draft, family: bool) {
-        self.charge(draft.length, self.expected_seconds(draft.length, &draft.facts) / 4.0);
+        self.charge(draft.length, self.expected_seconds(draft.length) / 4.0);
         self.current = None;
         self.families.retain(|name| !family || draft.case.recipe().is_none_or(|recipe| recipe.family != *name));
     }

@@ -17,12 +17,14 @@ use crate::lab::{Care, Lab, Rate};
 use crate::shrink::{self, Size};
 use crate::store::{self, LoadOptions};
 use crate::verdict::{Comparison, Verdict};
-use crate::{explain, report};
+use crate::{explain, interrupt, report};
 
 /// How often the best case so far is saved during a long shrink.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(10);
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
 const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
+/// A hit whose trace takes longer than this is sorted without one.
+const SORTING_TIME: Duration = Duration::from_secs(3);
 /// A fault that needs a warm worker is tried after this many of the runs that came before it.
 const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
 
@@ -87,7 +89,8 @@ impl<'a> Investigation<'a> {
         pasts: [Vec<Run>; 2],
         postpone: bool,
     ) -> Result<Option<Cause>> {
-        let trace = if Symptom::needs_trace(hit) { explain::trace(self.lab, case)? } else { None };
+        let trace = || if Symptom::needs_trace(hit) { explain::trace(self.lab, case) } else { Ok(None) };
+        let trace = interrupt::until(Some(Instant::now() + SORTING_TIME), trace)?.flatten();
         let symptom = Symptom::of(case, hit, trace.as_ref());
         let known = self.known_cause(case, hit, &symptom)?;
         let mut postponed = None;

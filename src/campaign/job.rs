@@ -16,7 +16,7 @@ use crate::engine::{FailureKind, Stage};
 use crate::error::{Error, Result};
 use crate::interrupt;
 use crate::lab::{Care, Health, Lab, Which};
-use crate::model::{Recipe, WeightType};
+use crate::model::{Recipe, WeightType, families};
 use crate::mutate::{self, Length, Random, SEEDS, Texts};
 use crate::verdict::{Comparison, Verdict};
 
@@ -61,6 +61,10 @@ impl<'a> Job<'a> {
         let on_this_model =
             |case: &&Case| search.models.as_ref().map_or(case.recipe().is_some(), |[a, _]| case.a.model == *a);
         let stored: Vec<Case> = stored.filter(on_this_model).cloned().collect();
+        let reference = match &search.models {
+            Some([model, _]) => lab.facts(model)?,
+            None => Recipe::new(families()[0], WeightType::F32, 0)?.facts(),
+        };
         let mut queue = VecDeque::new();
         for case in stored.iter().filter_map(|case| search.space.adopt(case)) {
             let (facts, length) = (lab.facts(&case.a.model)?, Length::of_chunk(case.chunk_tokens()));
@@ -73,7 +77,7 @@ impl<'a> Job<'a> {
             shared,
             search,
             events,
-            lab, second_lab: Lab::new(shared.builds.clone())?, investigating: Duration::ZERO, guide: Guide::new(search, random, stored),
+            lab, second_lab: Lab::new(shared.builds.clone())?, investigating: Duration::ZERO, guide: Guide::new(search, reference, random, stored),
             texts: Texts::new(SEEDS.iter().map(|seed| Text::from(*seed)).chain(users).collect()),
             queue,
             bytes_per_token: 2.0,
@@ -113,7 +117,7 @@ impl<'a> Job<'a> {
             {
                 break;
             }
-            if self.step()? {
+            if self.step(self.search.time.filter(|_| compared).map(|time| self.shared.start + time))? {
                 (compared, self.fruitless) = (true, 0);
             } else {
                 self.shared.comparisons.fetch_sub(1, Ordering::Relaxed);
@@ -128,11 +132,13 @@ impl<'a> Job<'a> {
     }
 
     /// Says whether a comparison came of it.
-    fn step(&mut self) -> Result<bool> {
+    fn step(&mut self, deadline: Option<Instant>) -> Result<bool> {
         let (start, decoded) = (Instant::now(), self.lab.decode_time());
         let Some(draft) = self.next_case()? else { return Ok(false) };
         let case = &draft.case;
-        let comparison = self.lab.compare(case, Care::Search)?;
+        let Some(comparison) = interrupt::until(deadline, || self.lab.compare(case, Care::Search))? else {
+            return Ok(false);
+        };
         let searching = start.elapsed();
         self.tell(Event::Timed { searching, decoding: self.lab.decode_time() - decoded });
         if !self.counts(&draft, &comparison)? {

@@ -14,6 +14,8 @@ use crate::verdict::{Comparison, Verdict};
 /// A twin must leave room in a zip that GitHub accepts.
 const MAX_SHIPPED_TWIN_BYTES: u64 = 20 << 20;
 const MAX_TRIED_TWIN_BYTES: u64 = 2 << 30;
+/// A `wrong` is not shrunk to less than this many times the limit, so that it is `wrong` on other hardware too.
+const CLEAR_EXCESS: f64 = 2.0;
 /// A `close` case convinces when it stands this far above the limit of rounding, and is this large.
 const LOUD_EXCESS: f64 = 3.0;
 const LOUD_KL: f64 = 0.02;
@@ -151,7 +153,9 @@ impl Oracle for Minimiser<'_> {
             self.lab.restart();
         }
         let comparison = self.lab.compare(case, Care::Fresh)?;
-        if !comparison.matches(&self.best.comparison) || !self.lab.is_finding(case, &comparison)? {
+        let is_marginal = comparison.verdict == Verdict::Wrong
+            && comparison.excess() < self.best.comparison.excess().min(CLEAR_EXCESS);
+        if is_marginal || !comparison.matches(&self.best.comparison) || !self.lab.is_finding(case, &comparison)? {
             return Ok(None);
         }
         Ok(Some(hit(case, self.last_hit.insert(comparison))))

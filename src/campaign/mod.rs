@@ -47,6 +47,8 @@ pub struct Search {
     /// Without these, models are generated.
     pub models: Option<[Model; 2]>,
     pub families: Vec<String>,
+    /// Whether some generated models have activations that overflow FP16.
+    pub large_activations: bool,
     pub texts: Vec<Text>,
     pub corpus: Option<Corpus>,
     pub time: Option<Duration>,
@@ -216,18 +218,18 @@ pub fn abilities(builds: &[Arc<Build>; 2]) -> Abilities {
     }
 }
 
-/// Jobs on one GPU take turns on it; docs/performance.md has the measurement.
-const GPU_JOBS: u64 = 4;
-
 /// As many jobs as the cores, the memory and the devices hold. `model` is the user's, if there is one.
 pub fn default_jobs(builds: &[Arc<Build>; 2], sides: &[Side; 2], model: Option<&ModelFacts>, max_tokens: u32) -> u32 {
+    // Processes take turns on a GPU, and lose more in changing over than they gain; docs/performance.md has figures.
+    let uses_gpu =
+        |(build, side): (&Arc<Build>, &Side)| build.gpus().next().is_some() && !side.knobs.is(Knob::Devices, "none");
+    if builds.iter().zip(sides).any(uses_gpu) {
+        return 1;
+    }
     let pinned = sides.iter().map(|side| side.knobs.batch_threads()).max().unwrap_or(1);
     let threads = if model.is_some_and(|model| !crate::mutate::is_small(model)) { host::cores() } else { pinned };
     // A side holds its weights, a repacked copy, a chunk's logits twice over, and its compute buffers.
     let logits = model.map_or(0, |model| u64::from(model.vocabulary) * u64::from(max_tokens) * 4);
     let job_bytes = 2 * (model.map_or(0, |model| 2 * model.bytes) + logits + (512 << 20));
-    let on_devices =
-        builds.iter().flat_map(|build| build.gpus()).map(|device| (device.free_bytes / (2 * job_bytes)).min(GPU_JOBS));
-    let limits = [u64::from(host::cores() / threads), host::available_memory() / job_bytes];
-    limits.into_iter().chain(on_devices).min().unwrap_or(1).max(1) as u32
+    u64::from(host::cores() / threads).min(host::available_memory() / job_bytes).max(1) as u32
 }

@@ -1,13 +1,13 @@
 //! How long a run should take on one ordinary core. It is the same on every machine, so a seeded search can use it.
 
-use super::{Route, Run};
+use super::{Knob, Route, Run, rules};
 use crate::model::ModelFacts;
 
-const SECONDS_PER_MULTIPLY: f64 = 1e-10;
-const SECONDS_PER_LAYER_PASS: f64 = 2e-5;
+const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
+const SECONDS_PER_LAYER_PASS: f64 = 4e-5;
 /// Every operation ends at a barrier, which costs each extra thread a sleep and a wake.
 const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
-const SECONDS_PER_CONTEXT: f64 = 1e-3;
+const SECONDS_PER_CONTEXT: f64 = 2e-3;
 
 /// For the run itself, without its prelude.
 pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
@@ -21,7 +21,10 @@ pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
     };
     let passes = (tokens / f64::from(batching.ubatch.min(smallest_call).max(1))).ceil();
     let cells = f64::from(batching.chunk.max(256)) * f64::from(u8::from(model.has_attention));
-    let attention = f64::from(model.layers) * cells * f64::from(model.width.max(128));
+    let heads_width = model.width.max(2 * model.head_size_k * model.heads_per_kv_head);
+    // Such attention goes row by row, and not in tiles.
+    let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(smallest_call) < 32;
+    let attention = f64::from(model.layers) * cells * f64::from(heads_width) * if is_untiled { 2.0 } else { 1.0 };
     let threads = f64::from(knobs.threads().max(knobs.batch_threads()) - 1);
     let per_pass = f64::from(model.layers) * (SECONDS_PER_LAYER_PASS + threads * SECONDS_PER_THREAD_LAYER_PASS);
     SECONDS_PER_CONTEXT + tokens * (model.parameters as f64 + attention) * SECONDS_PER_MULTIPLY + passes * per_pass

@@ -31,6 +31,9 @@ pub struct Arguments {
     /// Without -m, the model families to generate [default: all]
     #[arg(long, value_name = "FAMILY,...", value_delimiter = ',', conflicts_with = "model")]
     family: Vec<String>,
+    /// Give some generated models activations that overflow FP16, which a backend that sums in FP16 turns into NaN
+    #[arg(long, conflicts_with = "model")]
+    large_activations: bool,
     /// How long to search, as in 90s or 8h [default: 60s, or no limit with --runs]
     #[arg(long, value_parser = super::progress::duration)]
     time: Option<Duration>,
@@ -113,6 +116,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
             .unwrap_or_else(|| campaign::default_jobs(&builds, &sides, facts.as_ref(), arguments.max_tokens)),
         time: arguments.time.or(arguments.runs.is_none().then_some(DEFAULT_TIME)),
         runs: arguments.runs,
+        large_activations: arguments.large_activations,
         shard: arguments.shard,
         guidance: Guidance::value_variants().iter().copied().filter(|part| !arguments.without.contains(part)).collect(),
         space,
