@@ -100,6 +100,8 @@ fn bad_input_gets_one_line_that_names_the_cause() {
     sandbox.run("fuzz --a '-t 2' --vary threads").refuses(&["threads", "-t is pinned"]);
     sandbox.run("fuzz --b '-t 2' --vary ubatch").refuses(&["--vary", "--b"]);
     sandbox.run("fuzz --a '-dev CUDA7'").refuses(&["CUDA7", "none"]);
+    sandbox.run("fuzz --a '-ngl 0' --b '-ngl 99'").refuses(&["-ngl", "no GPU"]);
+    sandbox.run("fuzz -- --chunks 4000000000 -c 512").refuses(&["--max-tokens"]);
     sandbox.run("fuzz --a '-c 8' --b '-c 9'").refuses(&["same -c"]);
     sandbox.run(&format!("perplexity -m {model} -f prose.txt -c 9000")).refuses(&["9000", "lower -c"]);
     sandbox.run(&format!("perplexity -m {model} -f prose.txt -fa off -ctv q8_0")).refuses(&["flash attention"]);
@@ -134,4 +136,18 @@ fn the_librarys_example_runs() {
     command.args([sandbox.model("llama", "q4_0"), "prose.txt".into()]).current_dir(sandbox.path(""));
     let printed = Outcome::of(command.env("PPLFUZZ_CACHE", sandbox.path("cache"))).exits(0).stdout;
     assert_eq!(printed.matches("threads: identical").count(), 4);
+}
+
+#[test]
+fn flash_attentions_long_f16_sum_over_a_repetitive_text_is_rounding() {
+    let sandbox = Sandbox::new();
+    let shape = "--set layers=1 --set experts=2 --set experts_used=2 --set head_size=96 --seed 1";
+    sandbox.run(&format!("model new qwen3moe -o m.gguf {shape}")).exits(0);
+    sandbox.write("run.txt", "я".repeat(2100));
+    for chunk in [1000, 4000] {
+        let line = format!(
+            "compare -m m.gguf -f run.txt --a '-ub 1' --b '-ub 66' --expect close --json -- -c {chunk} -b {chunk} --chunks 1 -fa on -t 1"
+        );
+        assert!(sandbox.run(&line).exits(0).json()["difference"]["median_kl"].as_f64().unwrap() > 1e-5);
+    }
 }

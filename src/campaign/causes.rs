@@ -19,7 +19,10 @@ pub struct Symptom {
     what: String,
     /// The model family, unless `what` names the place in llama.cpp already.
     family: Option<String>,
+    weights: Option<WeightType>,
     user_model: Option<PathBuf>,
+    /// Whether `what` names an assertion or an operation.
+    is_specific: bool,
 }
 
 fn user_model(case: &Case) -> Option<PathBuf> {
@@ -62,7 +65,10 @@ impl Symptom {
             (.., None) => (format!("wrong logits {relation}"), false),
         };
         let family = case.recipe().filter(|_| !is_placed).map(|recipe| recipe.family.clone());
-        Symptom { what, family, user_model: user_model(case) }
+        let weights = case.recipe().filter(|_| !is_placed).map(|recipe| recipe.weights);
+        let is_specific = what.contains("ASSERT")
+            || (comparison.failure().is_none() && trace.is_some_and(|trace| trace.culprit.is_some()));
+        Symptom { what, family, weights, user_model: user_model(case), is_specific }
     }
 }
 
@@ -76,6 +82,7 @@ fn symptom(finding: &Finding) -> Symptom {
     // The shrinker moves a fault to the first family where it can, and such a fault may show in any.
     Symptom {
         family: symptom.family.filter(|family| family != families()[0]),
+        weights: symptom.weights.filter(|weights| *weights != WeightType::F32),
         user_model: user_model(own_case(finding)),
         ..symptom
     }
@@ -109,9 +116,11 @@ fn needs(case: &Case) -> BTreeSet<(Knob, &str)> {
 
 /// Equal for findings with one cause.
 pub fn describe(finding: &Finding) -> String {
-    let (Evidence { case, comparison, .. }, Symptom { what, family, .. }) = (&finding.minimal, symptom(finding));
+    let (Evidence { case, comparison, .. }, Symptom { what, family, weights, .. }) =
+        (&finding.minimal, symptom(finding));
     let mut parts = vec![what];
     parts.extend(family.map(|family| format!("in {family} models")));
+    parts.extend(weights.map(|weights| format!("on {weights} weights")));
     let clause = |start: &str, words: Vec<String>| (!words.is_empty()).then(|| format!("{start} {}", words.join(" ")));
     if case.relation == Relation::Given && comparison.verdict == Verdict::Rounding {
         parts.extend(clause("from", differences(case).into_iter().map(|knob| knob.spelling().to_owned()).collect()));
@@ -138,15 +147,23 @@ pub struct Cause {
 impl Cause {
     pub fn accounts_for(&self, case: &Case, hit: &Symptom) -> bool {
         let (own, minimal) = (symptom(&self.finding), &self.finding.minimal.case);
-        let is_coarse = |case: &Case| case.recipe().is_some_and(|recipe| recipe.weights != WeightType::F32);
-        let has_what_it_needs = hit.family.is_none()
-            || (own.family.is_none_or(|family| hit.family == Some(family))
-                && needs(minimal).is_subset(&needs(case))
-                && is_coarse(minimal) <= is_coarse(case));
         let same_question = case.relation != Relation::Given
             || differences(minimal).iter().all(|knob| differences(case).contains(knob));
-        (self.aliases.contains(hit) && same_question)
-            || (own.what == hit.what && own.user_model == hit.user_model && has_what_it_needs && same_question)
+        let looks_alike = own.what == hit.what && own.user_model == hit.user_model;
+        // Until a case is shrunk, nothing tells what its fault needs. A hit that is passed over now will come again.
+        if !self.finding.fully_shrunk || hit.family.is_none() {
+            return same_question && (looks_alike || self.aliases.contains(hit));
+        }
+        let knobs = |case| needs(case).into_iter().map(|(knob, _)| knob).collect::<BTreeSet<Knob>>();
+        let fits = own.family.is_none_or(|family| hit.family == Some(family))
+            && own.weights.is_none_or(|weights| hit.weights == Some(weights));
+        same_question && knobs(minimal).is_subset(&knobs(case)) && ((looks_alike && fits) || self.aliases.contains(hit))
+    }
+
+    /// One fault can show as a crash, a hang or wrong logits, but not in two different assertions or operations.
+    pub fn could_also_show_as(&self, hit: &Symptom) -> bool {
+        let own = symptom(&self.finding);
+        !(own.is_specific && hit.is_specific) || own.what == hit.what
     }
 }
 
@@ -209,7 +226,9 @@ impl Causes {
     pub fn twin_of(&self, finding: &Finding) -> Option<Cause> {
         let same = |cause: &&Cause| {
             let is_rounding = |finding: &Finding| finding.minimal.comparison.verdict == Verdict::Rounding;
-            let same_cure = cure(finding).is_some() && cure(finding) == cure(&cause.finding);
+            let same_cure = cure(finding).is_some()
+                && cure(finding) == cure(&cause.finding)
+                && cause.could_also_show_as(&symptom(finding));
             (cause.finding.cause == finding.cause || (same_cure && is_rounding(finding) == is_rounding(&cause.finding)))
                 && user_model(own_case(&cause.finding)) == user_model(own_case(finding))
         };

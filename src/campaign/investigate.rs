@@ -124,13 +124,17 @@ impl<'a> Investigation<'a> {
             // A saved `rounding` doesn't stand for anything worse.
             let is_as_bad =
                 hit.verdict == Verdict::Rounding || cause.finding.minimal.comparison.verdict > Verdict::Rounding;
-            let Some((knob, value)) = causes::cure(&cause.finding).filter(|_| is_as_bad) else { continue };
+            let Some((knob, value)) =
+                causes::cure(&cause.finding).filter(|_| is_as_bad && cause.could_also_show_as(symptom))
+            else {
+                continue;
+            };
             let cured = case.with_knob(knob, Some(&value));
             let comparison = self.lab.compare(&cured, Care::Search)?;
             // Without the control, any fault that comes and goes would seem cured.
             if comparison.verdict != Verdict::Skipped
                 && !comparison.is_finding(&cured)
-                && self.lab.compare(case, Care::Search)?.is_finding(case)
+                && (hit.verdict == Verdict::Hang || self.lab.compare(case, Care::Search)?.is_finding(case))
             {
                 return Ok(Some(cause));
             }
@@ -265,8 +269,12 @@ impl<'a> Investigation<'a> {
     fn pursue(&mut self, mut dossier: Dossier, start: Evidence, aliases: &[Symptom]) -> Result<()> {
         let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
         dossier.save_case(self.lab, &start)?;
-        let completed = self.complete(&mut dossier, start, twins.path());
+        let mut completed = self.complete(&mut dossier, start.clone(), twins.path());
         if let Some(path) = dossier.resumed.take() {
+            // It was confirmed once, and a rare fault's misses don't undo that.
+            if matches!(completed, Ok(false)) {
+                completed = dossier.save_case(self.lab, &start).map(|_| true);
+            }
             self.shared.causes().forget(&path);
             self.tell(Event::Withdrawn(path));
         }
@@ -312,7 +320,9 @@ impl<'a> Investigation<'a> {
 
         self.doing("explaining");
         let time = self.shared.keeping.shrink_time.max(LEAST_EXPLAIN_TIME);
+        self.lab.set_hasty(dossier.finding.minimal.comparison.verdict == Verdict::Hang);
         dossier.finding.explanation = explain::explain(self.lab, &dossier.finding.minimal, Instant::now() + time)?;
+        self.lab.set_hasty(false);
         dossier.finding.pieces = self.lab.pieces(&dossier.finding.minimal.case.a)?;
         let path = dossier.save(self.lab, None)?;
         let tools: Option<Vec<&Path>> = self.shared.builds.iter().map(|build| Build::stock_tool(build)).collect();
@@ -328,6 +338,7 @@ impl<'a> Investigation<'a> {
         let time = self.shared.keeping.shrink_time;
         let (job, events, first_tokens) = (self.job, self.events, Size::of(&start.case).tokens);
         let mut last_saved = Instant::now();
+        self.lab.set_hasty(start.comparison.verdict == Verdict::Hang && !isolated);
         self.doing(&format!("shrinking {first_tokens} tokens"));
         let mut on_improved = |lab: &mut Lab, best: &Evidence| {
             let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);

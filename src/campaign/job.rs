@@ -28,6 +28,9 @@ const USER_MODEL_FAILURE: u32 = 40;
 const SHARES: u32 = 3;
 /// Shrinking and explaining a failure take about this many times as long as confirming it.
 const SHRINK_OVER_CONFIRM: u32 = 10;
+const LAST_MOMENTS: Duration = Duration::from_secs(5);
+const NO_CASE: &str = "no case can be drawn: llama.cpp refuses these sides by rule, their difference means nothing to this \
+                       model, or their pins ask for more than --max-tokens";
 const SPARE_TOKENS: usize = 4;
 
 pub struct Job<'a> {
@@ -77,14 +80,15 @@ impl<'a> Job<'a> {
             shared,
             search,
             events,
-            lab, second_lab: Lab::new(shared.builds.clone())?, investigating: Duration::ZERO, guide: Guide::new(search, reference, random, stored),
+            lab,
+            second_lab: Lab::new(shared.builds.clone())?,
+            investigating: Duration::ZERO,
+            guide: Guide::new(search, reference, random, stored),
             texts: Texts::new(SEEDS.iter().map(|seed| Text::from(*seed)).chain(users).collect()),
             queue,
             bytes_per_token: 2.0,
             fruitless: 0,
-            last_obstacle: Error::Input(
-                "no case can be drawn: llama.cpp refuses these sides by rule, or their difference means nothing to this model".into(),
-            ),
+            last_obstacle: Error::Input(NO_CASE.into()),
         })
     }
 
@@ -136,6 +140,8 @@ impl<'a> Job<'a> {
         let (start, decoded) = (Instant::now(), self.lab.decode_time());
         let Some(draft) = self.next_case()? else { return Ok(false) };
         let case = &draft.case;
+        // A case that was begun in good time and is still running may be hanging, so it goes on to its verdict.
+        let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS);
         let Some(comparison) = interrupt::until(deadline, || self.lab.compare(case, Care::Search))? else {
             return Ok(false);
         };
@@ -201,10 +207,14 @@ impl<'a> Job<'a> {
         // Trying more texts for one draft is the cheap way into this shard.
         let mut attempts = 0..self.search.shard.1.saturating_mul(4);
         let mut text = loop {
-            let Some(_) = attempts.next() else { return Ok(None) };
+            interrupt::check()?;
+            if attempts.next().is_none() {
+                self.guide.give_up(&draft, false);
+                return Ok(None);
+            }
             let random = &mut self.guide.random;
             let text = match (&draft.inherited, self.search.texts.choose(random)) {
-                _ if draft.length == Length::HugeText => self.texts.huge(&vocabulary, random),
+                _ if draft.length == Length::HugeText => self.texts.compose(8, &vocabulary, random),
                 (Some(inherited), _) => self.texts.mutate(inherited, &vocabulary, random),
                 (_, Some(users)) if random.random_ratio(1, 4) => users.between(0, 2 * bytes).into(),
                 _ => self.texts.compose(bytes, &vocabulary, random),
@@ -213,6 +223,9 @@ impl<'a> Job<'a> {
                 break text;
             }
         };
+        if draft.length == Length::HugeText {
+            text = self.texts.huge(&text, &vocabulary, &mut self.guide.random);
+        }
         // A tokenizer's failure is left for the comparison to show.
         let mut run = Run { text: text.clone(), ..draft.case.a.clone() };
         for _ in 0..12 {
@@ -264,7 +277,7 @@ impl<'a> Job<'a> {
                     });
                     return Ok(false);
                 }
-                (Health::Unloadable(build), None) => {
+                (Health::Unloadable(build), None) if comparison.shared => {
                     let cause = comparison.failure().map(ToString::to_string).unwrap_or_default();
                     return Err(Error::Unusable(format!("the build {build} can't load {}: {cause}", case.a.model)));
                 }

@@ -207,7 +207,10 @@ impl<'a> Progress<'a> {
     /// Prints the summary, whatever ended the campaign, and gives the exit code.
     pub fn finish(mut self, ending: Result<()>) -> Result<Exit> {
         let nothing_done = self.tally.comparisons == 0 && self.tally.findings.is_empty();
-        if nothing_done && !matches!(ending, Ok(()) | Err(Error::Interrupted)) {
+        if nothing_done
+            && !matches!(ending, Ok(()) | Err(Error::Interrupted))
+            && !(self.json && matches!(ending, Err(Error::Unusable(_))))
+        {
             return ending.map(|()| Exit::NothingCompared);
         }
         self.status.clear();
@@ -250,7 +253,12 @@ impl<'a> Progress<'a> {
         if self.search.is_some() {
             written = written.and(self.write_index(seconds, coverage, notes));
         }
-        ending.and(written)?;
+        match ending {
+            // A build with a finding is bad, and `git bisect run` must not skip it.
+            Err(Error::Unusable(cause)) if !self.tally.findings.is_empty() => note!("the search ended early: {cause}"),
+            other => other?,
+        }
+        written?;
         Ok(match (self.tally.findings.is_empty(), nothing_done) {
             (false, _) => Exit::Finding,
             (true, false) => Exit::Clean,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use crate::case::{Case, Expect, Knob, Model, ParsedSide, Relation, Run, Side, Text, limits};
+use crate::case::{Case, Draw, Expect, Knob, Model, ParsedSide, Relation, Run, Side, Text, limits};
 use crate::engine::{Build, Setup, host};
 use crate::error::{Error, IoContext, Result, bad_input};
 use crate::terminal::note;
@@ -182,6 +182,20 @@ impl SideArguments {
         } else {
             open_build(&b, setup)?
         };
+        let needs_device =
+            |knob: &Knob| knob.spec().draw == Draw::Placement && !Relation::Override.knobs().contains(knob);
+        let differences = a.knobs.differences(&b.knobs);
+        if let Some(knob) = differences
+            .iter()
+            .find(|knob| needs_device(knob))
+            .filter(|_| build_a.gpus().chain(build_b.gpus()).next().is_none())
+        {
+            let cause = format!("the sides differ in {}, but no GPU or other device was found", knob.spelling());
+            if build_a.is_same(&build_b) && differences.iter().all(needs_device) {
+                bad_input!("{cause}, so they would run alike; --verbose shows which backends load");
+            }
+            note!("{cause}");
+        }
         Ok(Sides { builds: [build_a, build_b], sides: [a, b], models, chunk_bound })
     }
 

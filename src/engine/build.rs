@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -90,6 +90,8 @@ pub struct Build {
     access: Access,
     setup: Arc<Setup>,
     info: OnceLock<BuildInfo>,
+    /// How much longer than `cost` says its runs have lately taken, at worst.
+    slowness: Mutex<Option<f64>>,
 }
 
 impl Build {
@@ -158,6 +160,7 @@ impl Build {
             access: Access::Tool(Arc::new(tool)),
             setup: setup.clone(),
             info: OnceLock::new(),
+            slowness: Mutex::default(),
         })
     }
 
@@ -182,6 +185,7 @@ impl Build {
             access: Access::Worker(source),
             setup: setup.clone(),
             info: OnceLock::new(),
+            slowness: Mutex::default(),
         }))
     }
 
@@ -194,6 +198,25 @@ impl Build {
 
     pub fn setup(&self) -> &Arc<Setup> {
         &self.setup
+    }
+
+    fn measured_slowness(&self) -> MutexGuard<'_, Option<f64>> {
+        self.slowness.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn has_decoded(&self) -> bool {
+        self.measured_slowness().is_some()
+    }
+
+    /// What `cost`'s estimate is multiplied by for a time limit.
+    pub(super) fn slowness(&self) -> f64 {
+        self.measured_slowness().unwrap_or(10.0)
+    }
+
+    pub(super) fn time_a_run(&self, seconds: f64, usual_seconds: f64) {
+        let mut slowness = self.measured_slowness();
+        // A worker's first run spends up to a second on starting up, which says nothing about longer ones.
+        *slowness = Some((slowness.unwrap_or(1.0) * 0.95).max((seconds - 1.0) / usual_seconds).max(1.0));
     }
 
     pub fn has(&self, knob: Knob) -> bool {

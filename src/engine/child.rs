@@ -105,7 +105,9 @@ impl Child {
             Some(signal) => (FailureKind::Crash, format!("killed by {}", signal_name(signal))),
             None => (FailureKind::Crash, format!("exited with code {}", status.code().unwrap_or_default())),
         };
-        Failure { signal, ..self.failure(kind, stage, message) }
+        let failure = Failure { signal, ..self.failure(kind, stage, message) };
+        // Short of memory or not, a program has no business with a bad address.
+        if matches!(signal, Some(libc::SIGSEGV | libc::SIGBUS)) { Failure { kind, ..failure } } else { failure }
     }
 
     /// Call this each time a wait of one [`TICK`] brought nothing.
@@ -186,6 +188,20 @@ impl Watch {
         let busy_limit = Duration::from_secs(if has_gpu { 90 } else { 10 }) + expected.saturating_mul(20);
         let idle_limit = if has_gpu { busy_limit } else { Duration::from_secs(4) };
         Watch { busy_limit, idle_limit, busy: Duration::ZERO, idle: Duration::ZERO, cpu_time: None }
+    }
+
+    /// For a device that has run already, and compiles nothing as it goes.
+    pub fn of_warm_device(expected: Duration) -> Watch {
+        Watch::within(Duration::from_secs(8) + expected.saturating_mul(8))
+    }
+
+    /// For a candidate of a case that is known to hang. A mistake here is caught when the result is confirmed.
+    pub fn hasty(expected: Duration) -> Watch {
+        Watch::within(Duration::from_secs(2) + expected.saturating_mul(2))
+    }
+
+    fn within(limit: Duration) -> Watch {
+        Watch { busy_limit: limit, idle_limit: limit, ..Watch::new(Duration::ZERO, false) }
     }
 
     fn tick(&mut self, activity: Option<host::Activity>) -> Option<String> {

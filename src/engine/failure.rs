@@ -72,7 +72,9 @@ const RULE_MESSAGES: &[&str] = &[
 impl Failure {
     /// Reads the log, which may show that the fault isn't llama.cpp's.
     pub fn new(kind: FailureKind, stage: Stage, message: String, log: Vec<String>) -> Failure {
-        let text = log.join("\n").to_lowercase();
+        // Without pinned memory llama.cpp only warns, and goes on.
+        let text: String =
+            log.iter().filter(|line| !line.contains("pinned memory")).map(|line| line.to_lowercase() + "\n").collect();
         let mentions = |messages: &[&str]| messages.iter().any(|message| text.contains(message));
         let kind = match kind {
             FailureKind::Crash | FailureKind::Refused if mentions(MEMORY_MESSAGES) => FailureKind::OutOfMemory,
@@ -109,7 +111,15 @@ impl Failure {
                 })
                 .collect::<String>()
         };
-        let reason = self.reason().map(|reason| format!(": {}", without_numbers(reason)));
+        // A bare abort has nothing but its line to be told by.
+        let telling = |reason: &str| {
+            if reason.ends_with("fatal error") || reason.ends_with("not implemented") {
+                reason.to_owned()
+            } else {
+                without_numbers(reason)
+            }
+        };
+        let reason = self.reason().map(|reason| format!(": {}", telling(reason)));
         // Corrupted memory ends in one signal or another by chance.
         format!("{:?} in {:?}", self.kind, self.stage).to_lowercase() + &reason.unwrap_or_default()
     }

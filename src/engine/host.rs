@@ -1,7 +1,7 @@
 //! What this machine has, and what its processes are doing. Where there is no /proc, the answers are cautious.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,10 @@ pub fn default_threads() -> u32 {
 /// Bytes that can still be used, within this control group too.
 pub fn available_memory() -> u64 {
     let kilobytes = field(&read("/proc/meminfo"), "MemAvailable").and_then(|n| n.trim_end_matches(" kB").parse().ok());
-    let group_limit = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(u64::MAX);
+    let groups = read("/proc/self/cgroup");
+    let own = Path::new(field(&groups, "0::").unwrap_or("/"));
+    let limit = |group: &Path| read(&format!("/sys/fs/cgroup{}/memory.max", group.display())).trim().parse().ok();
+    let group_limit = own.ancestors().filter_map(limit).min().unwrap_or(u64::MAX);
     kilobytes.map_or(8 << 30, |kilobytes: u64| kilobytes << 10).min(group_limit)
 }
 

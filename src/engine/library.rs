@@ -50,8 +50,7 @@ pub struct LibraryEngine {
     spares: Vec<Worker>,
     /// Workers started in a row with none left alive.
     starts: u32,
-    /// How much longer than `cost` says this side's runs have lately taken, at worst.
-    slowness: f64,
+    hasty: bool,
     decode_time: Duration,
 }
 
@@ -64,15 +63,21 @@ impl LibraryEngine {
             workers: Vec::new(),
             spares: Vec::new(),
             starts: 0,
-            slowness: 10.0,
+            hasty: false,
             decode_time: Duration::ZERO,
         }
     }
 
     /// Asks the current worker. After any failure its state is unknown, so it is replaced.
     fn ask(&mut self, request: &Request, stage: Stage, usual_seconds: f64) -> Result<Response, Stop> {
-        let expected = Duration::from_secs_f64((usual_seconds * self.slowness.max(1.0)).min(1e6));
-        let watch = Watch::new(expected, self.build.gpus().next().is_some());
+        let expected = Duration::from_secs_f64((usual_seconds * self.build.slowness()).min(1e6));
+        let compiles_kernels =
+            self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
+        let watch = match compiles_kernels {
+            Some(false) | None if self.hasty && stage == Stage::Decode => Watch::hasty(expected),
+            Some(false) if self.build.has_decoded() => Watch::of_warm_device(expected),
+            has_gpu => Watch::new(expected, has_gpu.is_some()),
+        };
         let response = self.workers[0].ask(request, stage, watch);
         if response.is_err() {
             self.workers.remove(0);
@@ -171,7 +176,7 @@ impl LibraryEngine {
             Response::Scored { rows, vocabulary, decode_nanos, graph }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {
-                self.slowness = (self.slowness * 0.99).max(start.elapsed().as_secs_f64() / usual.max(0.02));
+                self.build.time_a_run(start.elapsed().as_secs_f64(), usual);
                 self.decode_time += Duration::from_nanos(decode_nanos);
                 Ok((Scores { tokens, batching, vocabulary, rows, exact: true, printed: None }, graph))
             }
@@ -214,6 +219,10 @@ impl Engine for LibraryEngine {
     fn trace(&mut self, run: &Run, options: &RunOptions) -> Result<Option<(Scores, Graph)>, Stop> {
         let (scores, graph) = self.run_in_order(run, options, Tracing::On)?;
         Ok(graph.map(|graph| (scores, graph)))
+    }
+
+    fn set_hasty(&mut self, hasty: bool) {
+        self.hasty = hasty;
     }
 
     fn restart(&mut self) {

@@ -61,6 +61,9 @@ pub trait Engine {
         Ok(None)
     }
 
+    /// While this is on, a run counts as hung much sooner.
+    fn set_hasty(&mut self, _hasty: bool) {}
+
     /// Ends every process, so that the next run is in a fresh one.
     fn restart(&mut self);
 

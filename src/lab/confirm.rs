@@ -62,6 +62,7 @@ impl Lab {
     pub fn confirm(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Confirmation> {
         let mut confirmation = Confirmation { rate: Rate::default(), hit: None };
         let start = Instant::now();
+        self.set_hasty(false);
         while confirmation.rate.runs < MAX_RUNS {
             self.restart();
             let comparison = self.compare(case, if confirmation.hit.is_none() { Care::Full } else { Care::Fresh })?;

@@ -5,12 +5,14 @@ use crate::case::{Case, Knob, Model, Run, Text, rules};
 use crate::engine::{Keep, RunOptions, Slot};
 use crate::error::Result;
 use crate::model::ModelFacts;
-use crate::verdict::{Comparison, Difference, Level, Noise, Precision, Verdict};
+use crate::verdict::{Comparison, Difference, Grain, Level, Noise, Precision, Verdict};
 
 /// Rounding to the tool engine's 16-bit log-probabilities, in steps of 16 / 65535, gives a KL of under 1e-8.
 pub const TOOL_RESOLUTION: f64 = 5e-8;
 /// A flipped expert is a coincidence, and doesn't strike the same positions this many more times.
 const REROLLS: u64 = 3;
+/// KL goes with the square of the step, which is 16 times as large.
+const FOUR_BITS_OVER_EIGHT: f64 = 256.0;
 /// Using every expert is affordable only on models this small.
 const MAX_ALL_EXPERTS_BYTES: u64 = 256 << 20;
 
@@ -23,21 +25,25 @@ impl Lab {
         care: Care,
         comparison: &mut Comparison,
     ) -> Result<()> {
-        let precision = self.precision(Which::A, &case.a)?.max(self.precision(Which::B, &case.b)?);
+        let grain = self.grain(case, difference.measured)?;
         let facts = self.facts(&case.a.model)?;
         let level = difference.level();
-        let mut noise = Noise::new(precision, None);
+        let mut noise = Noise::new(grain, None);
         let mut explained = noise.excess(level) <= 1.0;
-        if care == Care::Full || !(explained || Noise::is_beyond_doubt(precision, level)) {
+        if care == Care::Full || !(explained || Noise::is_beyond_doubt(grain, level)) {
             let mut yardstick = self.yardstick(Which::A, &case.a, kept[0])?;
             // A faulty side may be loud under harmless changes too, so the quieter side counts.
-            if Noise::new(precision, Some(yardstick)).limit != noise.limit {
+            if Noise::new(grain, Some(yardstick)).limit != noise.limit {
                 yardstick = yardstick.quieter(self.yardstick(Which::B, &case.b, kept[1])?);
             }
-            noise = Noise::new(precision, Some(yardstick));
+            let yardstick = yardstick.louder(self.cache_yardstick(case, kept)?, FOUR_BITS_OVER_EIGHT);
+            noise = Noise::new(grain, Some(yardstick));
             explained = noise.excess(level) <= 1.0;
         }
-        if !explained && facts.experts > facts.experts_used && self.flips_explain(case, &facts, difference, &noise)? {
+        if !explained
+            && facts.experts > facts.experts_used
+            && self.flips_explain(case, &facts, difference, grain, &noise)?
+        {
             explained = true;
             comparison.remark =
                 Some("rounding tipped the choice of experts: it doesn't recur without that chance".into());
@@ -47,28 +53,55 @@ impl Lab {
         Ok(())
     }
 
-    fn precision(&self, which: Which, run: &Run) -> Result<Precision> {
-        let build = &self.builds[which as usize];
-        let uses_device = build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none");
-        Ok(Precision::of(run, &self.facts(&run.model)?, uses_device, build.is_exact()))
+    fn grain(&self, case: &Case, positions: usize) -> Result<Grain> {
+        let mut grain = Grain { precision: Precision::F32, half_sum: 0, positions };
+        for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
+            let facts = self.facts(&run.model)?;
+            let uses_device = build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none");
+            grain.precision = grain.precision.max(Precision::of(run, &facts, uses_device, build.is_exact()));
+            grain.half_sum = grain.half_sum.max(Grain::half_sum(run, &facts, uses_device));
+        }
+        Ok(grain)
+    }
+
+    /// Some trained models have outliers that a coarse cache ruins. An 8-bit cache tells how much this one minds.
+    fn cache_yardstick(&mut self, case: &Case, kept: [&Kept; 2]) -> Result<Level> {
+        let coarse =
+            |run: &Run, knob| rules::is_quantized_cache(&run.side.knobs, knob) && !run.side.knobs.is(knob, "q8_0");
+        for (which, fine, other) in [(Which::A, &case.a, &case.b), (Which::B, &case.b, &case.a)] {
+            let mut eight_bit = fine.clone();
+            for knob in
+                [Knob::CacheK, Knob::CacheV].into_iter().filter(|knob| coarse(other, *knob) && !coarse(fine, *knob))
+            {
+                eight_bit.side.knobs.set(knob, "q8_0");
+            }
+            if eight_bit != *fine && case.recipe().is_none() {
+                return Ok(self.change(which, fine, &eight_bit, kept[which as usize])?.unwrap_or_default());
+            }
+        }
+        Ok(Level::default())
     }
 
     /// What changes known to be harmless do to one side's run.
     fn yardstick(&mut self, which: Which, run: &Run, kept: &Kept) -> Result<Level> {
-        let facts = self.facts(&run.model)?;
-        let build = self.builds[which as usize].clone();
         let mut levels = Vec::new();
         for changed in harmless_changes(run) {
-            let allowed =
-                rules::refusal(&changed, &facts, build.max_sequences).or(build.objection(&changed.side)).is_none();
-            if allowed && rules::effective(&changed, &facts) != rules::effective(run, &facts) {
-                let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: kept.keep.clone() };
-                if let Ok(other) = self.run_keeping(which, &changed, options)? {
-                    levels.push(self.difference(kept, &other)?.level());
-                }
-            }
+            levels.extend(self.change(which, run, &changed, kept)?);
         }
         Ok(Level::middle(&levels))
+    }
+
+    /// What one change does to a run, if the build allows it and it changes anything.
+    fn change(&mut self, which: Which, run: &Run, changed: &Run, kept: &Kept) -> Result<Option<Level>> {
+        let (facts, build) = (self.facts(&run.model)?, &self.builds[which as usize]);
+        let is_refused =
+            rules::refusal(changed, &facts, build.max_sequences).or(build.objection(&changed.side)).is_some();
+        if is_refused || rules::effective(changed, &facts) == rules::effective(run, &facts) {
+            return Ok(None);
+        }
+        let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: kept.keep.clone() };
+        let other = self.run_keeping(which, changed, options)?.ok();
+        other.map(|other| Ok(self.difference(kept, &other)?.level())).transpose()
     }
 
     /// Near a tie, rounding sends a token to another expert, which is loud on a healthy build. That can't happen when
@@ -78,6 +111,7 @@ impl Lab {
         case: &Case,
         facts: &ModelFacts,
         difference: &Difference,
+        grain: Grain,
         noise: &Noise,
     ) -> Result<bool> {
         if facts.bytes <= MAX_ALL_EXPERTS_BYTES && !case.a.side.knobs.is_set(Knob::OverrideKv) {
@@ -93,7 +127,7 @@ impl Lab {
         } else {
             noise.precision.max(Precision::QuantizedWeights)
         };
-        let noise = Noise::new(precision, noise.yardstick);
+        let noise = Noise::new(Grain { precision, ..grain }, noise.yardstick);
         let mut others = Vec::new();
         for reroll in 1..=REROLLS {
             if noise.excess(difference.common_with(&others)) <= 1.0 {
@@ -101,7 +135,12 @@ impl Lab {
             }
             others.extend(self.second_opinion(&rerolled(case, reroll))?);
         }
-        Ok(noise.excess(difference.common_with(&others)) <= 1.0)
+        // Rounding falls the same way every time. What comes and goes is a race, which a reroll can miss by luck.
+        let recurs = |again: Difference| {
+            let mut pairs = again.kl_by_position.iter().zip(&difference.kl_by_position);
+            pairs.all(|(again, first)| again.is_none() || first.is_none() || again == first)
+        };
+        Ok(noise.excess(difference.common_with(&others)) <= 1.0 && self.second_opinion(case)?.is_some_and(recurs))
     }
 
     fn second_opinion(&mut self, case: &Case) -> Result<Option<Difference>> {

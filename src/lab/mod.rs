@@ -105,6 +105,11 @@ impl Lab {
         self.recent = Default::default();
     }
 
+    /// While this is on, a run counts as hung much sooner.
+    pub fn set_hasty(&mut self, hasty: bool) {
+        self.engines.iter_mut().for_each(|engine| engine.set_hasty(hasty));
+    }
+
     /// Frees the workers' memory if the model that they ran last is large.
     pub fn restart_if_large(&mut self) -> Result<()> {
         match self.recent[0].back() {
@@ -336,8 +341,8 @@ fn settle_failures(comparison: &mut Comparison) {
     comparison.remark = excuse.map(ToString::to_string);
     if excuse.is_none() {
         comparison.verdict = failures.into_iter().flatten().map(Verdict::of_failure).max().unwrap_or(Verdict::Skipped);
-        // Two builds word one assertion differently, so failing at the same stage is failing alike.
-        comparison.shared = matches!(failures, [Some(a), Some(b)] if a.stage == b.stage);
+        // Two builds word one assertion differently, so the same kind of failure at the same stage is failing alike.
+        comparison.shared = matches!(failures, [Some(a), Some(b)] if (a.stage, a.kind) == (b.stage, b.kind));
     }
 }
 

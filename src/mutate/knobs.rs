@@ -66,7 +66,11 @@ fn sometimes(knob: Knob, knobs: &mut Knobs, random: &mut impl Rng) {
 
 fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
     let (least, most) = order.length.range();
-    let most = most.min(space.max_chunk).min(order.facts.trained_context.max(512)).max(3);
+    let most = most
+        .min(space.max_chunk)
+        .min(space.max_tokens / space.pin(Knob::Chunks).unwrap_or(1))
+        .min(order.facts.trained_context.max(512))
+        .max(3);
     let least = least.min(most);
     let mut chunk = numbers::boundary(least, most, random);
     let ubatch = space

@@ -161,6 +161,8 @@ impl Space {
             || (&a.model, &a.side.variables, &a.side.unknown) != (&b.model, &b.side.variables, &b.side.unknown);
         let meant_to_differ = !case.relation.knobs().is_empty() || !a.side.knobs.differences(&b.side.knobs).is_empty();
         let clamped = || rules::effective(a, facts).differences(&rules::effective(b, facts)).is_empty();
-        !refused && (differ_otherwise || !meant_to_differ || !clamped())
+        !refused
+            && a.batching().tokens() <= u64::from(self.max_tokens)
+            && (differ_otherwise || !meant_to_differ || !clamped())
     }
 }

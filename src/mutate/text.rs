@@ -103,10 +103,10 @@ impl Texts {
     }
 
     /// Up to 1 MB, mostly of long runs, which are what drives a tokenizer's patterns deep.
-    pub fn huge(&self, vocabulary: &[Vec<u8>], random: &mut impl Rng) -> Text {
+    pub fn huge(&self, start: &Text, vocabulary: &[Vec<u8>], random: &mut impl Rng) -> Text {
         let bytes = spread(16 << 10, 256 << 10, random) << (2 * u32::from(random.random_ratio(1, 10)));
         let parts = random.random_range(1..=3);
-        let mut text = b"A long one: ".to_vec();
+        let mut text = start.to_vec();
         for _ in 0..parts {
             let kind = if random.random_ratio(3, 4) { RUN } else { random.random_range(0..16) };
             text.extend(self.fragment(kind, (bytes / parts) as usize, vocabulary, random));

@@ -19,7 +19,8 @@ fn run(line: &str) -> Run {
 fn finding(verdict: Verdict, expect: Expect, b: Run) -> Finding {
     let mut comparison = Comparison::new(verdict, SideResult::default(), SideResult::default());
     let at = Some(Position { chunk: 1, position: 5 });
-    comparison.noise = Some(Noise::new(Precision::F32, None));
+    comparison.noise =
+        Some(Noise::new(crate::verdict::Grain { precision: Precision::F32, half_sum: 0, positions: 100 }, None));
     comparison.difference = Some(Difference {
         compared: 3,
         differing: 2,

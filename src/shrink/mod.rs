@@ -136,9 +136,9 @@ impl Shrinker<'_> {
     /// It doubles up from the bottom, where runs are cheap and most answers lie, and then bisects.
     fn descend(&mut self, least: u32, mut known: u32, make: impl Fn(&Case, u32) -> Vec<Case>) -> Result<()> {
         let mut untried = least;
-        let mut stride = 1;
-        while untried < known {
-            let value = (untried + stride - 1).min(untried + (known - untried) / 2);
+        let mut stride = 1u32;
+        while untried < known && !self.oracle.is_out_of_time() {
+            let value = untried.saturating_add(stride - 1).min(untried + (known - untried) / 2);
             if self.attempt_any(make(&self.best, value))? {
                 known = value;
             } else {

@@ -146,3 +146,12 @@ proptest! {
         prop_assert!(small.relation == start.relation || small.a == small.b);
     }
 }
+
+#[test]
+fn a_huge_count_that_the_fault_needs_is_kept_and_the_search_for_it_ends() {
+    let start = case("", "", odd_text()).with_knob(Knob::YarnOrigCtx, Some("4000000000"));
+    let small = shrunk(start, STEADY, |case| {
+        when(case.a.side.knobs.is(Knob::YarnOrigCtx, "4000000000") && case.a.side == case.b.side)
+    });
+    assert_eq!(small.a.side.knobs.count(Knob::YarnOrigCtx), Some(4_000_000_000));
+}

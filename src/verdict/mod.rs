@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use difference::{Difference, Position, RowDifference, comparable_rows};
 pub use divergence::divergence;
-pub use noise::{Level, Noise, Precision};
+pub use noise::{Grain, Level, Noise, Precision};
 
 use crate::case::{Case, Expect, Relation};
 use crate::engine::{Failure, FailureKind};

@@ -11,6 +11,8 @@ const MARGIN: f64 = 10.0;
 const WORST_OVER_MEDIAN: f64 = 15.0;
 /// However loud the yardstick, the noise is taken as at most this many floors.
 const MAX_FLOORS: f64 = 30.0;
+const HARMLESS_HALF_SUM: f64 = 128.0;
+const FEW_POSITIONS: f64 = 4.0;
 
 /// KL at the median position, which survives a few wild ones, and at the worst, which sees a fault confined to a few.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,6 +36,10 @@ impl Level {
         let middle =
             |part: fn(&Level) -> f64| Level::of(levels.iter().map(part).filter(|kl| *kl > 0.0).collect()).median;
         Level { median: middle(|level| level.median), worst: middle(|level| level.worst) }
+    }
+
+    pub fn louder(self, other: Level, times: f64) -> Level {
+        self.each(other, |own, other| own.max(other * times))
     }
 
     pub fn quieter(self, other: Level) -> Level {
@@ -111,12 +117,41 @@ pub struct Noise {
     pub limit: Level,
 }
 
+/// What sets the floor of a case's noise.
+#[derive(Clone, Copy, Debug)]
+pub struct Grain {
+    pub precision: Precision,
+    /// The longest sum that flash attention keeps in F16, or 0.
+    pub half_sum: u32,
+    /// Positions that the KL figures cover.
+    pub positions: usize,
+}
+
+impl Grain {
+    /// Flash attention adds a chunk's values up in F16: on the CPU where the cache is F16, and on devices always.
+    pub fn half_sum(run: &Run, model: &ModelFacts, uses_device: bool) -> u32 {
+        let knobs = &run.side.knobs;
+        let sums = model.has_attention
+            && !knobs.is(Knob::FlashAttention, "off")
+            && (uses_device || knobs.is(Knob::CacheV, "f16"));
+        if sums { run.batching().chunk } else { 0 }
+    }
+
+    fn floor(self) -> Level {
+        // Over a repetitive text each term is rounded the same way, so the error grows with the sum's length.
+        let long_sum = Precision::F16.floor() * (f64::from(self.half_sum) / HARMLESS_HALF_SUM).powi(2);
+        let floor = self.precision.floor().max(long_sum);
+        // The median of a few positions is nearly as wild as one.
+        Level { median: floor * (1.0 + FEW_POSITIONS / self.positions.max(1) as f64), worst: floor * WORST_OVER_MEDIAN }
+    }
+}
+
 impl Noise {
-    pub fn new(precision: Precision, yardstick: Option<Level>) -> Noise {
-        let floor = Level { median: precision.floor(), worst: precision.floor() * WORST_OVER_MEDIAN };
+    pub fn new(grain: Grain, yardstick: Option<Level>) -> Noise {
+        let floor = grain.floor();
         let limit = floor
             .each(yardstick.unwrap_or(floor), |floor, measured| MARGIN * measured.clamp(floor, floor * MAX_FLOORS));
-        Noise { precision, floor, yardstick, limit }
+        Noise { precision: grain.precision, floor, yardstick, limit }
     }
 
     /// Over 1 is more than rounding explains.
@@ -126,8 +161,8 @@ impl Noise {
     }
 
     /// Whether no yardstick at all could explain this.
-    pub fn is_beyond_doubt(precision: Precision, level: Level) -> bool {
-        Noise::new(precision, None).excess(level) > MAX_FLOORS
+    pub fn is_beyond_doubt(grain: Grain, level: Level) -> bool {
+        Noise::new(grain, None).excess(level) > MAX_FLOORS
     }
 }
 
@@ -135,11 +170,13 @@ impl Noise {
 mod tests {
     use super::*;
 
+    const HALF: Grain = Grain { precision: Precision::F16, half_sum: 0, positions: 1000 };
+
     #[test]
     fn a_silent_yardstick_gives_the_floor_and_a_wild_one_is_capped() {
-        let limit = |kl| Noise::new(Precision::F16, Some(Level { median: kl, worst: kl })).limit.median;
-        assert_eq!(limit(0.0), MARGIN * Precision::F16.floor());
-        assert_eq!(limit(5.0), MARGIN * (MAX_FLOORS * Precision::F16.floor()));
+        let limit = |kl| Noise::new(HALF, Some(Level { median: kl, worst: kl })).limit.median;
+        assert_eq!(limit(0.0), MARGIN * HALF.floor().median);
+        assert_eq!(limit(5.0), MARGIN * (HALF.floor().median * MAX_FLOORS));
     }
 
     #[test]
@@ -151,7 +188,7 @@ mod tests {
     #[test]
     fn a_fault_at_one_position_in_a_thousand_is_seen() {
         let mut kls = vec![1e-6; 1000];
-        let noise = Noise::new(Precision::F16, None);
+        let noise = Noise::new(HALF, None);
         assert!(noise.excess(Level::of(kls.clone())) < 1.0);
         kls[700] = 0.05;
         assert!(noise.excess(Level::of(kls)) > 1.0);
