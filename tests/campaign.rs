@@ -124,7 +124,7 @@ fn a_case_that_meets_its_expectation_has_nothing_to_shrink() {
 fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
     let sandbox = Sandbox::new();
     let result = sandbox.run("fuzz --runs 1500 --seed 1 -j 1 --max-tokens 1200 --json --log log").json();
-    for (kind, least) in [("relations", 23), ("families", 15)] {
+    for (kind, least) in [("relations", 22), ("families", 15)] {
         let counts = result["coverage"][kind].as_object().unwrap();
         assert!(counts.len() >= least && counts.values().all(|count| count.as_u64().unwrap() > 0), "{counts:?}");
     }

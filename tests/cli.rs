@@ -23,7 +23,7 @@ fn a_text_reaches_llama_cpp_byte_for_byte_but_for_one_last_newline() {
     let model = sandbox.model("llama", "f32");
     let run = |bytes: &[u8]| {
         sandbox.write("t", bytes);
-        sandbox.run(&format!("perplexity -m {model} -f t -c 3 --json")).exits(0)
+        sandbox.run(&format!("perplexity -m {model} -f t -c 3 -b 3 --json")).exits(0)
     };
     let tokens = |bytes: &[u8]| run(bytes).json()["tokens"].as_u64().unwrap();
     let plain = tokens(b"x;y;z");

@@ -1,6 +1,6 @@
 //! The ground that a case covers.
 
-use crate::case::{Case, Draw, Knob, Run, fingerprint};
+use crate::case::{Case, Draw, Knob, Run, fingerprint, rules};
 use crate::model::ModelFacts;
 use crate::mutate::Length;
 
@@ -8,6 +8,13 @@ use crate::mutate::Length;
 fn kernel_class(run: &Run) -> u32 {
     let batching = run.batching();
     batching.ubatch.min(batching.largest_call()).next_power_of_two().ilog2().min(7)
+}
+
+/// The one feature that tells most about which attention kernel runs, and on how long a cache.
+pub fn kernel_ground(run: &Run) -> u64 {
+    let (knobs, length) = (&run.side.knobs, Length::of_chunk(run.batching().chunk));
+    let is_quantized = rules::is_quantized_cache(knobs, Knob::CacheK);
+    fingerprint(&(knobs.get(Knob::FlashAttention), is_quantized, kernel_class(run), length, knobs.threads() > 1))
 }
 
 /// Each feature is one combination of family, weight type, kernel class, relation, length and knob values.
@@ -25,7 +32,8 @@ pub fn ground(case: &Case, model: &ModelFacts) -> Vec<u64> {
             fingerprint(&(family, sequences, kernel)),
             fingerprint(&(family, threads)),
             fingerprint(&(case.relation, kernel, length, sequences)),
-            fingerprint(&(attention, kernel, length, threads > 1)),
+            kernel_ground(run),
+            fingerprint(&(attention, kernel)),
             fingerprint(&(attention, model.head_size_k, model.heads_per_kv_head)),
         ]);
         let is_choice = |(knob, _): &(Knob, &str)| matches!(knob.spec().draw, Draw::Sometimes { .. } | Draw::Placement);

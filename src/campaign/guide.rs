@@ -6,7 +6,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::Search;
-use super::coverage::ground;
+use super::coverage::{ground, kernel_ground};
 use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, cost, rules};
 use crate::engine::Models;
 use crate::error::Result;
@@ -30,7 +30,7 @@ pub enum Guidance {
 /// Percent of the time for each `Length`.
 const SHARES: [f64; 5] = [30.0, 24.0, 25.0, 14.0, 7.0];
 /// A device makes long chunks cheap, and has kernels that only they reach.
-const DEVICE_SHARES: [f64; 5] = [12.0, 15.0, 25.0, 45.0, 3.0];
+const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
 const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
 const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
 /// A draft usually costs this many times a plain case of its length, and never more than this many times the usual.
@@ -140,7 +140,7 @@ impl<'a> Guide<'a> {
                 length,
                 inherited: parent.as_ref().map(|parent| parent.a.text.clone()),
             };
-            if self.can_afford(seconds, length, seconds_left) {
+            if self.can_afford(&draft, seconds, seconds_left) {
                 drafts.push(draft);
             } else if cheapest.as_ref().is_none_or(|(least, _)| seconds < *least) {
                 cheapest = Some((seconds, draft));
@@ -162,10 +162,14 @@ impl<'a> Guide<'a> {
     }
 
     /// A case that costs ten times the usual is taken a tenth as often, so that each kind gets like time.
-    fn can_afford(&mut self, seconds: f64, length: Length, seconds_left: f64) -> bool {
-        let usual = USUAL_COST_RATIO * typical_seconds(length, &self.reference);
+    /// New ground is worth more.
+    fn can_afford(&mut self, draft: &Draft, seconds: f64, seconds_left: f64) -> bool {
+        let usual = USUAL_COST_RATIO * typical_seconds(draft.length, &self.reference);
+        let visits = self.trodden.get(&kernel_ground(&draft.case.b)).copied().unwrap_or(0);
+        let worth =
+            if self.uses(Guidance::Novelty) { 1.0 + MAX_COST_RATIO / f64::from(1 + visits).powi(2) } else { 1.0 };
         let is_in_reach = seconds <= MAX_COST_RATIO * usual && seconds * self.pace <= seconds_left;
-        !self.uses(Guidance::Budget) || (is_in_reach && self.random.random_bool((usual / seconds).min(1.0)))
+        !self.uses(Guidance::Budget) || (is_in_reach && self.random.random_bool((worth * usual / seconds).min(1.0)))
     }
 
     fn next_subject(&mut self, models: &Models, length: Length, keeps_model: bool) -> Result<Option<Subject>> {
@@ -218,7 +222,8 @@ impl<'a> Guide<'a> {
             _ if length == Length::HugeText => relations[0],
             Some(relation) if self.random.random_ratio(2, 3) => relation,
             _ => {
-                let weights: Vec<f64> = relations.iter().map(|r| self.promise(Some(*r), &facts.architecture)).collect();
+                let weights: Vec<f64> =
+                    relations.iter().map(|r| reach(*r) * self.promise(Some(*r), &facts.architecture)).collect();
                 relations[self.pick(&weights)]
             }
         }
@@ -239,7 +244,7 @@ impl<'a> Guide<'a> {
         if !self.uses(Guidance::Budget) {
             return *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny);
         }
-        let shares = if self.search.space.abilities.gpus.is_empty() { SHARES } else { DEVICE_SHARES };
+        let shares = if self.search.space.has_device() { DEVICE_SHARES } else { SHARES };
         let drawn = |length: &Length| {
             (self.spent[*length as usize].seconds + self.expected_seconds(*length)) / shares[*length as usize]
         };
@@ -304,7 +309,7 @@ impl<'a> Guide<'a> {
             sharp = sharp.with_knob(knob, Some("f32"));
         }
         let facts = sharp.recipe()?.facts();
-        sharp.expect = rules::expectation(&sharp, &facts);
+        sharp.expect = rules::expectation(&sharp, &facts, self.search.space.has_device());
         let is_worthwhile = sharp != *case && self.search.space.allows(&sharp, &facts);
         is_worthwhile.then_some(Draft { case: sharp, facts, length: draft.length, inherited: None })
     }
@@ -326,6 +331,15 @@ impl<'a> Guide<'a> {
         self.charge(draft.length, self.expected_seconds(draft.length) / 4.0);
         self.current = None;
         self.families.retain(|name| !family || draft.case.recipe().is_none_or(|recipe| recipe.family != *name));
+    }
+}
+
+/// Some relations set nearly all of a build's work against other code or another past, and the rest one feature.
+fn reach(relation: Relation) -> f64 {
+    match relation {
+        Relation::History => 4.0,
+        Relation::Ubatch | Relation::Threads | Relation::Device | Relation::CudaGraphs => 2.0,
+        _ => 1.0,
     }
 }
 

@@ -10,7 +10,7 @@ use super::causes::{self, Cause, Symptom};
 use super::minimise::Minimiser;
 use super::{Event, Keeping, Shared};
 use crate::case::{Case, Knob, Model, Run};
-use crate::engine::{self, Build, host};
+use crate::engine::{self, Build, Patience, host};
 use crate::error::{Error, IoContext, Result};
 use crate::finding::{Evidence, Explanation, Finding, Origin};
 use crate::lab::{Care, Lab, Rate};
@@ -63,6 +63,10 @@ impl Dossier<'_> {
         self.finding.minimal = padded(lab, evidence)?;
         self.save(lab, None)
     }
+}
+
+fn patience_with(fault: &Comparison) -> Patience {
+    if fault.verdict == Verdict::Hang { Patience::Least } else { Patience::Search }
 }
 
 fn padded(lab: &mut Lab, evidence: &Evidence) -> Result<Evidence> {
@@ -320,9 +324,9 @@ impl<'a> Investigation<'a> {
 
         self.doing("explaining");
         let time = self.shared.keeping.shrink_time.max(LEAST_EXPLAIN_TIME);
-        self.lab.set_hasty(dossier.finding.minimal.comparison.verdict == Verdict::Hang);
+        self.lab.set_patience(patience_with(&dossier.finding.minimal.comparison));
         dossier.finding.explanation = explain::explain(self.lab, &dossier.finding.minimal, Instant::now() + time)?;
-        self.lab.set_hasty(false);
+        self.lab.set_patience(Patience::Full);
         dossier.finding.pieces = self.lab.pieces(&dossier.finding.minimal.case.a)?;
         let path = dossier.save(self.lab, None)?;
         let tools: Option<Vec<&Path>> = self.shared.builds.iter().map(|build| Build::stock_tool(build)).collect();
@@ -338,7 +342,7 @@ impl<'a> Investigation<'a> {
         let time = self.shared.keeping.shrink_time;
         let (job, events, first_tokens) = (self.job, self.events, Size::of(&start.case).tokens);
         let mut last_saved = Instant::now();
-        self.lab.set_hasty(start.comparison.verdict == Verdict::Hang && !isolated);
+        self.lab.set_patience(if isolated { Patience::Full } else { patience_with(&start.comparison) });
         self.doing(&format!("shrinking {first_tokens} tokens"));
         let mut on_improved = |lab: &mut Lab, best: &Evidence| {
             let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);

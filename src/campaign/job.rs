@@ -12,7 +12,7 @@ use super::guide::{Draft, Guide};
 use super::investigate::Investigation;
 use super::{Event, Record, Search, Shared};
 use crate::case::{Case, Model, Relation, Run, Text, fingerprint};
-use crate::engine::{FailureKind, Stage};
+use crate::engine::{Failure, FailureKind, Patience, Stage};
 use crate::error::{Error, Result};
 use crate::interrupt;
 use crate::lab::{Care, Health, Lab, Which};
@@ -60,7 +60,8 @@ impl<'a> Job<'a> {
     ) -> Result<Job<'a>> {
         let mut random = Random::seed_from_u64(shared.keeping.seed);
         random.set_stream(search.shard.0 << 32 | u64::from(index));
-        let lab = Lab::new(shared.builds.clone())?;
+        let mut lab = Lab::new(shared.builds.clone())?;
+        lab.set_patience(Patience::Search);
         let on_this_model =
             |case: &&Case| search.models.as_ref().map_or(case.recipe().is_some(), |[a, _]| case.a.model == *a);
         let stored: Vec<Case> = stored.filter(on_this_model).cloned().collect();
@@ -145,6 +146,12 @@ impl<'a> Job<'a> {
         let Some(comparison) = interrupt::until(deadline, || self.lab.compare(case, Care::Search))? else {
             return Ok(false);
         };
+        // A worker that died while the text was made is a verdict too, even if its successor did well.
+        let aside = self
+            .lab
+            .failure_aside()
+            .filter(|aside| aside.verdict > Verdict::Wrong && comparison.verdict <= Verdict::Rounding);
+        let comparison = aside.unwrap_or(comparison);
         let searching = start.elapsed();
         self.tell(Event::Timed { searching, decoding: self.lab.decode_time() - decoded });
         if !self.counts(&draft, &comparison)? {
@@ -159,8 +166,8 @@ impl<'a> Job<'a> {
         self.queue.extend(self.guide.second_opinion(&draft, &comparison));
         if comparison.is_finding(case) {
             let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.lab.runs_before(which, run));
-            // A loud failure is known by its message, so it can wait. Silent faults are what the search is for.
-            let postpone = comparison.failure().is_some() && self.search.time.is_some();
+            // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
+            let postpone = comparison.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
             let start = Instant::now();
             let postponed =
                 self.investigate(|investigation| investigation.of_hit(case, &comparison, pasts, postpone))?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::case::{Case, Expect, Model, Relation, Run, fingerprint, rules};
+use crate::case::{Case, Expect, Model, Relation, Run, fingerprint};
 use crate::error::{IoContext, Result};
 use crate::finding::Evidence;
 use crate::lab::{Care, Lab, Rate};
@@ -146,7 +146,7 @@ fn hit(case: &Case, comparison: &Comparison) -> Hit {
 
 impl Oracle for Minimiser<'_> {
     fn run(&mut self, case: &mut Case) -> Result<Option<Hit>> {
-        case.expect = rules::expectation(case, &self.lab.facts(&case.a.model)?);
+        case.expect = self.lab.expectation(case)?;
         // A prelude is the whole past of a worker, unless the relation itself made it.
         let has_past = case.relation != Relation::History && case.runs().count() > 2;
         if self.isolated || has_past {

@@ -57,8 +57,11 @@ pub fn effective(run: &Run, model: &ModelFacts) -> Knobs {
 }
 
 /// What a derived relation expects of this case.
-pub fn expectation(case: &Case, model: &ModelFacts) -> Expect {
+pub fn expectation(case: &Case, model: &ModelFacts, has_device: bool) -> Expect {
+    let uses_device = has_device && !case.a.side.knobs.is(Knob::Devices, "none");
     match case.relation {
+        // A device picks each expert's kernel by how many of the ubatch's tokens went to it, later ones included.
+        Relation::Future | Relation::Neighbour if uses_device && model.experts > 0 => Expect::Close,
         Relation::Given => case.expect,
         Relation::Threads if model.has_attention && may_split_cache_by_thread(&case.a) => Expect::Close,
         relation => relation.expect(),

@@ -95,6 +95,12 @@ impl Failure {
         Some(line[path_end..].trim())
     }
 
+    /// Whether it happened in the tokenizer, or names the line of llama.cpp that gave up.
+    pub fn explains_itself(&self) -> bool {
+        let names_line = |reason: &str| reason.split(':').nth(1).is_some_and(|line| line.parse::<u32>().is_ok());
+        self.stage == Stage::Tokenize || self.reason().is_some_and(names_line)
+    }
+
     /// Equal for failures that look like the same fault, whatever the sizes involved.
     pub fn signature(&self) -> String {
         // Lines move from build to build, and sizes from case to case; digits inside a name stay.

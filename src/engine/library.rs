@@ -13,7 +13,7 @@ use super::handle::{Worker, WorkerSource, unsupported};
 use super::protocol::{Request, Response, Settings};
 use super::rows::{Keep, RowFiles};
 use super::trace::Graph;
-use super::{Engine, RunOptions, Vocabulary};
+use super::{Engine, Patience, RunOptions, Vocabulary};
 use crate::case::{Kind, Knob, Run, Scope, cost};
 use crate::error::IoContext;
 use crate::perplexity::{Scores, Tokens};
@@ -50,7 +50,7 @@ pub struct LibraryEngine {
     spares: Vec<Worker>,
     /// Workers started in a row with none left alive.
     starts: u32,
-    hasty: bool,
+    patience: Patience,
     decode_time: Duration,
 }
 
@@ -63,7 +63,7 @@ impl LibraryEngine {
             workers: Vec::new(),
             spares: Vec::new(),
             starts: 0,
-            hasty: false,
+            patience: Patience::Full,
             decode_time: Duration::ZERO,
         }
     }
@@ -74,8 +74,10 @@ impl LibraryEngine {
         let compiles_kernels =
             self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
         let watch = match compiles_kernels {
-            Some(false) | None if self.hasty && stage == Stage::Decode => Watch::hasty(expected),
-            Some(false) if self.build.has_decoded() => Watch::of_warm_device(expected),
+            Some(false) | None if self.patience == Patience::Least && stage == Stage::Decode => Watch::hasty(expected),
+            Some(false) if self.patience < Patience::Full && self.build.has_decoded() => {
+                Watch::of_warm_device(expected)
+            }
             has_gpu => Watch::new(expected, has_gpu.is_some()),
         };
         let response = self.workers[0].ask(request, stage, watch);
@@ -221,8 +223,8 @@ impl Engine for LibraryEngine {
         Ok(graph.map(|graph| (scores, graph)))
     }
 
-    fn set_hasty(&mut self, hasty: bool) {
-        self.hasty = hasty;
+    fn set_patience(&mut self, patience: Patience) {
+        self.patience = patience;
     }
 
     fn restart(&mut self) {

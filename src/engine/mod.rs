@@ -38,6 +38,15 @@ use crate::perplexity::{Scores, Tokens};
 /// The text of each token, by id. Control tokens have none.
 pub type Vocabulary = Arc<[Vec<u8>]>;
 
+/// How long a run may take before it counts as hung. A finding always rests on `Full`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Patience {
+    /// For variants of a case that is known to hang.
+    Least,
+    Search,
+    Full,
+}
+
 #[derive(Clone, Debug)]
 pub struct RunOptions {
     /// Never go on in the context that an earlier run left behind.
@@ -61,8 +70,7 @@ pub trait Engine {
         Ok(None)
     }
 
-    /// While this is on, a run counts as hung much sooner.
-    fn set_hasty(&mut self, _hasty: bool) {}
+    fn set_patience(&mut self, _patience: Patience) {}
 
     /// Ends every process, so that the next run is in a fresh one.
     fn restart(&mut self);

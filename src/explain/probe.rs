@@ -112,7 +112,7 @@ impl<'a> Probe<'a> {
     /// The case as its relation demands it, unless it no longer is of that relation.
     pub fn aligned(&self, mut case: Case) -> Result<Option<Case>> {
         let fits = rules::align(&mut case);
-        case.expect = rules::expectation(&case, &self.lab.facts(&case.a.model)?);
+        case.expect = self.lab.expectation(&case)?;
         Ok(fits.then_some(case))
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Care, Lab};
 use crate::case::Case;
+use crate::engine::Patience;
 use crate::error::Result;
 use crate::verdict::{Comparison, Verdict};
 
@@ -62,7 +63,7 @@ impl Lab {
     pub fn confirm(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Confirmation> {
         let mut confirmation = Confirmation { rate: Rate::default(), hit: None };
         let start = Instant::now();
-        self.set_hasty(false);
+        self.set_patience(Patience::Full);
         while confirmation.rate.runs < MAX_RUNS {
             self.restart();
             let comparison = self.compare(case, if confirmation.hit.is_none() { Care::Full } else { Care::Fresh })?;

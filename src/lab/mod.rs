@@ -14,8 +14,8 @@ pub use confirm::Rate;
 pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
-use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
-use crate::engine::{Build, Engine, Failure, Keep, RowFiles, RunOptions, Setup, Slot, Stage, Stop};
+use crate::case::{Case, Expect, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
+use crate::engine::{Build, Engine, Failure, Keep, Patience, RowFiles, RunOptions, Setup, Slot, Stage, Stop};
 use crate::engine::{host, rows_that_fit, tool};
 use crate::error::Result;
 use crate::interrupt;
@@ -66,6 +66,7 @@ pub struct Lab {
     /// What each engine ran lately, oldest first.
     recent: [VecDeque<Run>; 2],
     health: HashMap<Model, Health>,
+    aside: Option<Failure>,
     /// Both sides' models must fit in this together, or each unloads for the other.
     memory: u64,
 }
@@ -76,7 +77,7 @@ impl Lab {
         let engines = [builds[0].engine(&files), builds[1].engine(&files)];
         let on_devices = builds[0].gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
         let memory = on_devices.unwrap_or_else(host::available_memory);
-        Ok(Lab { builds, engines, files, recent: Default::default(), health: HashMap::new(), memory })
+        Ok(Lab { builds, engines, files, recent: Default::default(), health: HashMap::new(), aside: None, memory })
     }
 
     pub fn builds(&self) -> &[Arc<Build>; 2] {
@@ -105,9 +106,8 @@ impl Lab {
         self.recent = Default::default();
     }
 
-    /// While this is on, a run counts as hung much sooner.
-    pub fn set_hasty(&mut self, hasty: bool) {
-        self.engines.iter_mut().for_each(|engine| engine.set_hasty(hasty));
+    pub fn set_patience(&mut self, patience: Patience) {
+        self.engines.iter_mut().for_each(|engine| engine.set_patience(patience));
     }
 
     /// Frees the workers' memory if the model that they ran last is large.
@@ -178,6 +178,10 @@ impl Lab {
             _ => self.run_keeping(Which::B, &case.b, options(slots[1]))?,
         };
         Ok([a, b])
+    }
+
+    pub fn expectation(&self, case: &Case) -> Result<Expect> {
+        Ok(rules::expectation(case, &self.facts(&case.a.model)?, self.builds[0].gpus().next().is_some()))
     }
 
     /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.

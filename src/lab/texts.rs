@@ -5,16 +5,29 @@ use crate::case::Run;
 use crate::engine::{Failure, Stop, Vocabulary};
 use crate::error::Result;
 use crate::perplexity::Tokens;
+use crate::verdict::{Comparison, SideResult, Verdict};
 
 impl Lab {
     pub fn tokenize(&mut self, run: &Run) -> Result<Result<Tokens, Failure>> {
         self.make_room(Which::A, run)?;
-        Stop::settle(self.engines[0].tokenize(run))
+        Ok(Stop::settle(self.engines[0].tokenize(run))?.inspect_err(|failure| self.aside = Some(failure.clone())))
     }
 
     pub fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary> {
         self.make_room(Which::A, run)?;
-        Ok(Stop::settle(self.engines[0].vocabulary(run))?.unwrap_or_default())
+        let vocabulary = Stop::settle(self.engines[0].vocabulary(run))?;
+        Ok(vocabulary.inspect_err(|failure| self.aside = Some(failure.clone())).unwrap_or_default())
+    }
+
+    /// The verdict on a worker that failed while it was asked about a text, since the last call.
+    pub fn failure_aside(&mut self) -> Option<Comparison> {
+        let failure = self.aside.take()?;
+        let verdict = Verdict::of_failure(&failure);
+        Some(Comparison::new(
+            verdict,
+            SideResult { failure: Some(failure), ..SideResult::default() },
+            SideResult::default(),
+        ))
     }
 
     /// The offset in the text at which each token ends; empty where tokenizing fails. Where the pieces don't add up to

@@ -96,9 +96,9 @@ fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rn
     let batch = space.pin(Knob::Batch).unwrap_or(batch);
     let sequences = (batch / chunk).max(1);
     let chunks = match random.random_range(0..10u32) {
-        0 => sequences + 1,
-        1 => sequences * 2,
-        2 if sequences > 2 => sequences - 1,
+        0 | 1 => sequences + 1,
+        2 => sequences * 2,
+        3 if sequences > 2 => sequences - 1,
         _ => sequences,
     };
     knobs.set(Knob::Chunk, chunk);

@@ -49,7 +49,7 @@ fn finish(space: &Space, order: Order, drawn: Knobs, random: &mut impl Rng) -> O
     let mut case = Case { a, b, relation: order.relation, expect: space.expect };
     relations::derive(space, order, &mut case, random)?;
     let aligned = rules::align(&mut case);
-    case.expect = rules::expectation(&case, order.facts);
+    case.expect = rules::expectation(&case, order.facts, space.has_device());
     (aligned && space.allows(&case, order.facts)).then_some(case)
 }
 

@@ -64,11 +64,14 @@ pub fn boundary(least: u32, most: u32, random: &mut impl Rng) -> u32 {
     value.clamp(least, most.max(least))
 }
 
-/// Half are the sizes that generation and speculation use, which have kernels of their own.
+/// Many are the sizes that generation and speculation use, which have kernels of their own.
 pub fn ubatch(most: u32, random: &mut impl Rng) -> u32 {
     match random.random_range(0..10u32) {
+        // Over a long chunk those take thousands of passes, so the sizes that prompts use get more of the draws.
+        0..8 if most > Length::Medium.range().1 => boundary(8, most / 4, random),
         0..2 => 1,
         2..4 => random.random_range(2..=9).min(most),
+        _ if most > Length::Medium.range().1 && random.random_bool(0.5) => random.random_range(1..=8),
         _ => boundary(1, most, random),
     }
 }

@@ -69,6 +69,10 @@ impl Space {
         space
     }
 
+    pub fn has_device(&self) -> bool {
+        !self.abilities.gpus.is_empty()
+    }
+
     pub fn is_free(&self, knob: Knob) -> bool {
         self.abilities.knobs.contains(&knob) && !self.pinned.contains(&knob)
     }

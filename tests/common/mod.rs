@@ -89,7 +89,8 @@ impl Outcome {
     #[track_caller]
     pub fn refuses(self, words: &[&str]) {
         let stderr = self.exits(2).stderr;
-        let lines: Vec<&str> = stderr.lines().filter(|line| !line.starts_with("note:")).collect();
+        let lines: Vec<&str> =
+            stderr.lines().filter(|line| !line.starts_with("note:") && !line.starts_with("seed ")).collect();
         assert!(lines.len() == 1 && words.iter().all(|word| lines[0].contains(word)), "wanted {words:?} in: {stderr}");
     }
 }
