@@ -31,6 +31,8 @@ pub enum Guidance {
 const SHARES: [f64; 5] = [30.0, 24.0, 25.0, 14.0, 7.0];
 /// A device makes long chunks cheap, and has kernels that only they reach.
 const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
+/// While tiny cases keep reaching new ground, which they do most cheaply, their share is up to this much larger.
+const FRESH_GROUND_BONUS: f64 = 5.0;
 const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
 const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
 /// A draft usually costs this many times a plain case of its length, and never more than this many times the usual.
@@ -81,6 +83,8 @@ pub struct Guide<'a> {
     spent: [Spending; 5],
     /// Seconds taken for each second of `cost`'s estimate.
     pace: f64,
+    /// The share of recent tiny cases that reached new ground.
+    freshness: f64,
     trodden: HashMap<u64, u32>,
     pool: Vec<Case>,
     loudest: HashMap<(String, Relation), f64>,
@@ -102,6 +106,7 @@ impl<'a> Guide<'a> {
             turns: [turn; 2],
             spent: Default::default(),
             pace: 1.0,
+            freshness: 1.0,
             trodden: HashMap::new(),
             pool,
             loudest: HashMap::new(),
@@ -244,7 +249,11 @@ impl<'a> Guide<'a> {
         if !self.uses(Guidance::Budget) {
             return *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny);
         }
-        let shares = if self.search.space.has_device() { DEVICE_SHARES } else { SHARES };
+        let mut shares = DEVICE_SHARES;
+        if !self.search.space.has_device() {
+            shares = SHARES;
+            shares[Length::Tiny as usize] *= 1.0 + FRESH_GROUND_BONUS * self.freshness;
+        }
         let drawn = |length: &Length| {
             (self.spent[*length as usize].seconds + self.expected_seconds(*length)) / shares[*length as usize]
         };
@@ -285,6 +294,9 @@ impl<'a> Guide<'a> {
             let visits = self.trodden.entry(feature).or_default();
             is_new_ground |= *visits == 0;
             *visits += 1;
+        }
+        if *length == Length::Tiny {
+            self.freshness += (f64::from(u8::from(is_new_ground)) - self.freshness) * 0.02;
         }
         let loudest = self.loudest.entry((facts.architecture.clone(), case.relation)).or_insert(SUSPICIOUS_EXCESS);
         let is_louder = comparison.excess() > *loudest;

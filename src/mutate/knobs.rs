@@ -110,7 +110,7 @@ fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rn
 fn threads(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
     let cores = space.abilities.cores;
     let usual = if super::is_small(order.facts) { 1 } else { cores };
-    knobs.set(Knob::Threads, if random.random_ratio(1, 6) { numbers::threads(cores, random) } else { usual });
+    knobs.set(Knob::Threads, if random.random_ratio(1, 10) { numbers::threads(cores, random) } else { usual });
     if random.random_ratio(1, 20) {
         knobs.set(Knob::BatchThreads, numbers::threads(cores, random));
     }

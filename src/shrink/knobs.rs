@@ -70,6 +70,13 @@ fn reset(run: &mut Run, knob: Knob) {
     }
 }
 
+/// On a generated model, threads beyond the first only make each run slower.
+pub fn fewer_threads(shrinker: &mut Shrinker) -> Result<()> {
+    let one_thread = |run: &mut Run| [Knob::Threads, Knob::BatchThreads].into_iter().for_each(|knob| reset(run, knob));
+    let candidate = shrinker.best.recipe().map(|_| shrinker.best.edited(one_thread));
+    shrinker.attempt_any(candidate).map(drop)
+}
+
 pub fn simpler_knobs(shrinker: &mut Shrinker) -> Result<()> {
     let differing = shrinker.best.a.side.knobs.differences(&shrinker.best.b.side.knobs);
     let shared = || Knob::ALL.iter().copied().filter(|knob| !differing.contains(knob));

@@ -60,6 +60,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
     // Passes that make every later run cheaper come first.
     let passes = [
         tokens::drop_preludes,
+        knobs::fewer_threads,
         tokens::fewer_chunks,
         text::cut_tails,
         tokens::shorter_chunks,
