@@ -17,6 +17,9 @@ fn main() {
         for name in probes::supported_macros(include_str!("src/engine/adapter.c"), &header) {
             compiler.define(name, None);
         }
+        for flag in probes::COMPILER_FLAGS {
+            compiler.flag(flag);
+        }
         compiler.file("src/engine/adapter.c").include(include).compile("pplfuzz_adapter");
     }
 }

@@ -151,3 +151,11 @@ fn flash_attentions_long_f16_sum_over_a_repetitive_text_is_rounding() {
         assert!(sandbox.run(&line).exits(0).json()["difference"]["median_kl"].as_f64().unwrap() > 1e-5);
     }
 }
+
+#[test]
+fn an_exception_from_llama_cpp_is_reported_in_its_own_words() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t", b"the boat \xf5\x80\x80\x80 left at dawn");
+    let line = format!("perplexity -m {} -f t -c 3 -b 3", sandbox.model("llama", "f32"));
+    assert!(sandbox.run(&line).exits(1).stderr.contains("invalid codepoint"));
+}

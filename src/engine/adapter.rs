@@ -29,6 +29,7 @@ pub fn compile(includes: &[PathBuf], cache: &Path) -> Result<PathBuf, String> {
     command.args(&compiler[1..]).args(["-O1", "-shared", "-fPIC", "-Werror=implicit-function-declaration"]);
     command.arg(work.path().join("adapter.c")).arg("-o").arg(work.path().join("adapter.so"));
     command.args(probes::supported_macros(SOURCE, &header).iter().map(|name| format!("-D{name}")));
+    command.args(probes::COMPILER_FLAGS);
     command.args(includes.iter().flat_map(|include| [Path::new("-I"), include]));
     if cfg!(target_os = "macos") {
         command.args(["-undefined", "dynamic_lookup"]);
@@ -58,6 +59,7 @@ fn content_hash(includes: &[PathBuf]) -> String {
     headers.sort();
     let mut hash = Sha256::new_with_prefix(SOURCE);
     hash.update(std::env::consts::ARCH);
+    hash.update(probes::COMPILER_FLAGS.concat());
     headers.iter().flat_map(std::fs::read).for_each(|content| hash.update(content));
     hex::encode(&hash.finalize()[..12])
 }

@@ -191,13 +191,21 @@ impl Watch {
     }
 
     /// For a device that has run already, and compiles nothing as it goes.
-    pub fn of_warm_device(expected: Duration) -> Watch {
-        Watch::within(Duration::from_secs(8) + expected.saturating_mul(8))
+    pub fn of_warm_device(expected: Duration, is_final: bool) -> Watch {
+        Watch::within((Duration::from_secs(6) + expected.saturating_mul(8)).saturating_mul(if is_final {
+            3
+        } else {
+            1
+        }))
     }
 
     /// For a candidate of a case that is known to hang. A mistake here is caught when the result is confirmed.
     pub fn hasty(expected: Duration) -> Watch {
         Watch::within(Duration::from_secs(2) + expected.saturating_mul(2))
+    }
+
+    pub fn restart(&mut self) {
+        (self.busy, self.idle) = (Duration::ZERO, Duration::ZERO);
     }
 
     fn within(limit: Duration) -> Watch {

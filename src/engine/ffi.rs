@@ -75,6 +75,8 @@ pub struct Adapter {
     table: &'static Table,
     vocabulary: usize,
     pub decode_time: Duration,
+    /// Called after each decode that returns.
+    pub on_progress: Box<dyn FnMut()>,
 }
 
 fn c_string(bytes: &[u8]) -> CString {
@@ -152,7 +154,7 @@ impl Adapter {
                 (table.backend_init)();
             }
         }
-        Ok(Adapter { table, vocabulary: 0, decode_time: Duration::ZERO })
+        Ok(Adapter { table, vocabulary: 0, decode_time: Duration::ZERO, on_progress: Box::new(|| ()) })
     }
 
     pub fn devices(&self) -> Vec<Device> {
@@ -338,7 +340,10 @@ impl Llama for Adapter {
 
     fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
         match self.timed(|table| unsafe { (table.decode)(entries.as_ptr(), entries.len() as i32) }) {
-            0 => Ok(()),
+            0 => {
+                (self.on_progress)();
+                Ok(())
+            }
             code => Err(format!("llama_decode returned {code}")),
         }
     }

@@ -19,7 +19,7 @@ use super::{Vocabulary, profile};
 use crate::case::{Model, Text};
 use crate::error::{IoContext, Result, bad_input};
 use crate::perplexity::Tokens;
-use crate::terminal;
+use crate::{interrupt, terminal};
 
 #[derive(Clone)]
 pub enum WorkerSource {
@@ -167,7 +167,13 @@ impl Worker {
     fn exchange(&mut self, request: Option<&Request>, stage: Stage, watch: Watch) -> Result<Response, Stop> {
         let mut line = Patient { socket: &mut self.socket, child: &self.child, watch, stage, stop: None };
         let sent = request.map_or(Ok(()), |request| protocol::send(&mut line, request));
-        let response = sent.and_then(|()| protocol::receive(&mut line));
+        let mut response = sent.and_then(|()| protocol::receive(&mut line));
+        while matches!(response, Ok(Response::Progress)) {
+            // Reads that keep succeeding never reach the check in `retry`.
+            interrupt::check()?;
+            line.watch.restart();
+            response = protocol::receive(&mut line);
+        }
         let stop = line.stop;
         if self.verbose {
             terminal::log(&self.child.output(u64::MAX));

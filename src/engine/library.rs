@@ -75,9 +75,7 @@ impl LibraryEngine {
             self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
         let watch = match compiles_kernels {
             Some(false) | None if self.patience == Patience::Least && stage == Stage::Decode => Watch::hasty(expected),
-            Some(false) if self.patience < Patience::Full && self.build.has_decoded() => {
-                Watch::of_warm_device(expected)
-            }
+            Some(false) if self.build.has_decoded() => Watch::of_warm_device(expected, self.patience == Patience::Full),
             has_gpu => Watch::new(expected, has_gpu.is_some()),
         };
         let response = self.workers[0].ask(request, stage, watch);
@@ -174,7 +172,9 @@ impl LibraryEngine {
         let request =
             Request::Evaluate { batching, route: run.route.clone(), descriptor, keep: options.keep.clone(), traced };
         let start = Instant::now();
-        match self.ask(&request, Stage::Decode, usual)? {
+        // The limit holds for each decode call, and the last ones, with the longest cache and all the logits, cost most.
+        let call_share = 4.0 * f64::from(batching.largest_call()) / (f64::from(batching.chunk) * chunks as f64);
+        match self.ask(&request, Stage::Decode, usual * call_share.min(1.0))? {
             Response::Scored { rows, vocabulary, decode_nanos, graph }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {

@@ -63,6 +63,8 @@ pub enum Response {
     },
     Described(Description),
     Done,
+    /// Not an answer: a decode call has returned, and the time limit starts again.
+    Progress,
     Vocabulary(Vec<Vec<u8>>),
     Tokens(Vec<i32>),
     Scored {

@@ -7,6 +7,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use super::ffi::Adapter;
 use super::protocol::{self, Description, Request, Response};
@@ -14,6 +15,8 @@ use super::rows::{Keep, RowWriter, as_bytes};
 use super::trace::Traced;
 use crate::case::{Batching, Knob, Route};
 use crate::perplexity::{self, Llama, RowScore};
+
+const PULSE: Duration = Duration::from_millis(250);
 
 pub(super) const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
 
@@ -52,6 +55,14 @@ fn serve(mut socket: &UnixStream) -> io::Result<()> {
         Ok(adapter) => Worker { adapter, tokens: Vec::new() },
         Err(cause) => return protocol::send(&mut socket, &Response::Unsupported(cause)),
     };
+    let (mut pulse, mut last_beat) = (socket.try_clone()?, Instant::now());
+    worker.adapter.on_progress = Box::new(move || {
+        if last_beat.elapsed() >= PULSE {
+            last_beat = Instant::now();
+            // A closed socket shows when the answer is sent.
+            let _ = protocol::send(&mut pulse, &Response::Progress);
+        }
+    });
     protocol::send(&mut socket, &Response::Started { libraries: mapped_libraries() })?;
     loop {
         let response = worker.answer(protocol::receive(&mut requests)?);
