@@ -12,7 +12,7 @@ use crate::engine::Models;
 use crate::error::Result;
 use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, WeightType};
 use crate::mutate::{self, Length, Order, Random};
-use crate::verdict::Comparison;
+use crate::verdict::{Comparison, Verdict};
 
 /// The parts of the guidance, which the benchmark turns off one by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -314,8 +314,8 @@ impl<'a> Guide<'a> {
     /// The same case in F32 throughout, where noise is too faint to hide a fault, if this one looks suspicious.
     pub fn second_opinion(&self, draft: &Draft, comparison: &Comparison) -> Option<Draft> {
         let case = &draft.case;
-        let recipe =
-            case.recipe().filter(|_| comparison.excess() > SUSPICIOUS_EXCESS && !comparison.is_finding(case))?;
+        let is_suspicious = comparison.excess() > SUSPICIOUS_EXCESS || comparison.is_finding(case);
+        let recipe = case.recipe().filter(|_| comparison.verdict == Verdict::Rounding && is_suspicious)?;
         let mut sharp = case.with_model(&Model::Generated(recipe.with_weights(WeightType::F32)));
         for knob in [Knob::CacheK, Knob::CacheV].into_iter().filter(|knob| self.search.space.is_free(*knob)) {
             sharp = sharp.with_knob(knob, Some("f32"));

@@ -163,14 +163,21 @@ impl<'a> Job<'a> {
         {
             corpus.add(case, self.lab.setup())?;
         }
-        self.queue.extend(self.guide.second_opinion(&draft, &comparison));
-        if comparison.is_finding(case) {
+        let sharper = self.guide.second_opinion(&draft, &comparison);
+        if !comparison.is_finding(case) {
+            self.queue.extend(sharper);
+        } else {
             let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.lab.runs_before(which, run));
+            // What passes for rounding on coarse weights may be plainly wrong in F32, and is then better shown there.
+            let sharper =
+                sharper.map(|sharp| self.lab.compare(&sharp.case, Care::Search).map(|shown| (sharp.case, shown)));
+            let sharper = sharper.transpose()?.filter(|(_, shown)| shown.verdict == Verdict::Wrong);
+            let (case, comparison) = sharper.as_ref().map_or((case, &comparison), |(case, shown)| (case, shown));
             // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
             let postpone = comparison.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
             let start = Instant::now();
             let postponed =
-                self.investigate(|investigation| investigation.of_hit(case, &comparison, pasts, postpone))?;
+                self.investigate(|investigation| investigation.of_hit(case, comparison, pasts, postpone))?;
             self.shared.postponed().extend(postponed.map(|cause| (start.elapsed() * SHRINK_OVER_CONFIRM, cause)));
             self.guide.avoid(&draft);
         }

@@ -72,6 +72,7 @@ const RULE_MESSAGES: &[&str] = &[
 impl Failure {
     /// Reads the log, which may show that the fault isn't llama.cpp's.
     pub fn new(kind: FailureKind, stage: Stage, message: String, log: Vec<String>) -> Failure {
+        let log: Vec<String> = log.into_iter().map(without_source_folder).collect();
         // Without pinned memory llama.cpp only warns, and goes on.
         let text: String =
             log.iter().filter(|line| !line.contains("pinned memory")).map(|line| line.to_lowercase() + "\n").collect();
@@ -90,9 +91,7 @@ impl Failure {
         let refusal = self.log.last().filter(|_| !matches!(self.kind, FailureKind::Crash | FailureKind::Hang));
         let line =
             find(&["ASSERT", "what():", "Assertion"]).or(find(&["error", ".cpp:", ".c:", ".cu:"])).or(refusal)?;
-        // An assertion starts with the path that its file had on the machine that built it.
-        let path_end = line.split(':').next().and_then(|path| path.rfind('/')).map_or(0, |slash| slash + 1);
-        Some(line[path_end..].trim())
+        Some(line.trim())
     }
 
     /// Whether it happened in the tokenizer, or names the line of llama.cpp that gave up.
@@ -129,6 +128,12 @@ impl Failure {
         // Corrupted memory ends in one signal or another by chance.
         format!("{:?} in {:?}", self.kind, self.stage).to_lowercase() + &reason.unwrap_or_default()
     }
+}
+
+/// An assertion starts with the path that its file had on the machine that built it.
+fn without_source_folder(line: String) -> String {
+    let path = line.split(':').next().filter(|path| path.starts_with('/') && path.len() < line.len());
+    path.and_then(|path| path.rfind('/')).map_or(line.clone(), |slash| line[slash + 1..].to_owned())
 }
 
 impl fmt::Display for Failure {
