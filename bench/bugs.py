@@ -131,6 +131,7 @@ def planted(seeds: int, limit: int, only: list[str] | None) -> int:
         "ubatch": ["wrong", " -c 3 ", " -ub 1 "],
         "threads": ["wrong", " -c 3 ", "from 8 threads"],
         "long": ["refused", "passes at 4,750 tokens, fails at 4,751"],
+        "flaky": ["wrong", "passes at 39 tokens, fails at 40"],
     }
 
     def shows(words: list[str]) -> Callable[[Json, str], bool]:

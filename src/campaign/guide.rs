@@ -31,13 +31,15 @@ pub enum Guidance {
 const SHARES: [f64; 5] = [30.0, 24.0, 25.0, 14.0, 7.0];
 /// A device makes long chunks cheap, and has kernels that only they reach.
 const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
-/// While tiny cases keep reaching new ground, which they do most cheaply, their share is up to this much larger.
-const FRESH_GROUND_BONUS: f64 = 5.0;
+/// While tiny cases keep reaching new ground, which they do most cheaply, they borrow up to this much of the
+/// next two lengths' shares.
+const FRESH_GROUND_LOAN: f64 = 0.8;
 const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
 const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
 /// A draft usually costs this many times a plain case of its length, and never more than this many times the usual.
 const USUAL_COST_RATIO: f64 = 1.5;
 const MAX_COST_RATIO: f64 = 12.0;
+const MAX_LONG_COST_RATIO: f64 = 2.5;
 /// Cases on a generated model before the next is made, which spreads the cost of making and loading it.
 const CASES_A_MODEL: u32 = 8;
 const DRAFTS: usize = 3;
@@ -169,11 +171,16 @@ impl<'a> Guide<'a> {
     /// A case that costs ten times the usual is taken a tenth as often, so that each kind gets like time.
     /// New ground is worth more.
     fn can_afford(&mut self, draft: &Draft, seconds: f64, seconds_left: f64) -> bool {
-        let usual = USUAL_COST_RATIO * typical_seconds(draft.length, &self.reference);
+        // A long chunk is held against others as long, or the longest would never be taken, and may cost little more.
+        let (usual, most) = match draft.length {
+            Length::Long => (plain_seconds(draft.case.chunk_tokens(), &self.reference), MAX_LONG_COST_RATIO),
+            length => (USUAL_COST_RATIO * typical_seconds(length, &self.reference), MAX_COST_RATIO),
+        };
+        let most = if self.search.space.has_device() { MAX_COST_RATIO } else { most };
         let visits = self.trodden.get(&kernel_ground(&draft.case.b)).copied().unwrap_or(0);
         let worth =
             if self.uses(Guidance::Novelty) { 1.0 + MAX_COST_RATIO / f64::from(1 + visits).powi(2) } else { 1.0 };
-        let is_in_reach = seconds <= MAX_COST_RATIO * usual && seconds * self.pace <= seconds_left;
+        let is_in_reach = seconds <= most * usual && seconds * self.pace <= seconds_left;
         !self.uses(Guidance::Budget) || (is_in_reach && self.random.random_bool((worth * usual / seconds).min(1.0)))
     }
 
@@ -252,7 +259,11 @@ impl<'a> Guide<'a> {
         let mut shares = DEVICE_SHARES;
         if !self.search.space.has_device() {
             shares = SHARES;
-            shares[Length::Tiny as usize] *= 1.0 + FRESH_GROUND_BONUS * self.freshness;
+            for length in [Length::Short, Length::Medium] {
+                let lent = shares[length as usize] * FRESH_GROUND_LOAN * self.freshness;
+                shares[length as usize] -= lent;
+                shares[Length::Tiny as usize] += lent;
+            }
         }
         let drawn = |length: &Length| {
             (self.spent[*length as usize].seconds + self.expected_seconds(*length)) / shares[*length as usize]
@@ -355,10 +366,13 @@ fn reach(relation: Relation) -> f64 {
     }
 }
 
-/// For both sides of a plain case.
 fn typical_seconds(length: Length, facts: &ModelFacts) -> f64 {
-    let chunk = TYPICAL_CHUNK[length as usize];
+    plain_seconds(TYPICAL_CHUNK[length as usize], facts)
+        + if length == Length::HugeText { TYPICAL_HUGE_TEXT_SECONDS } else { 0.0 }
+}
+
+/// For both sides of a plain case.
+fn plain_seconds(chunk: u32, facts: &ModelFacts) -> f64 {
     let side = Side { knobs: Knobs::default().with(Knob::Chunk, chunk).with(Knob::Batch, chunk), ..Side::default() };
-    let run = Run::new(Model::File(Default::default()), side, Text::default());
-    2.0 * cost::seconds(&run, facts, 1) + if length == Length::HugeText { TYPICAL_HUGE_TEXT_SECONDS } else { 0.0 }
+    2.0 * cost::seconds(&Run::new(Model::File(Default::default()), side, Text::default()), facts, 1)
 }

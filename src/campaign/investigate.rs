@@ -23,6 +23,7 @@ use crate::{explain, interrupt, report};
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(10);
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
 const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
+const RISK: f64 = 0.005;
 /// A hit whose trace takes longer than this is sorted without one.
 const SORTING_TIME: Duration = Duration::from_secs(3);
 /// A fault that needs a warm worker is tried after this many of the runs that came before it.
@@ -385,7 +386,16 @@ impl<'a> Investigation<'a> {
         };
         (case.a.side.unknown, case.b.side.unknown) =
             (meant.case.a.side.unknown.clone(), meant.case.b.side.unknown.clone());
-        self.confirmed(&case, Some(&meant.comparison))
+        // Ten misses of a rare fault are no proof that shrinking lost it.
+        let mut missed = 0;
+        loop {
+            let confirmation = self.lab.confirm(&case, Some(&meant.comparison))?;
+            let rate = Rate { runs: confirmation.rate.runs + missed, ..confirmation.rate };
+            if confirmation.hit.is_some() || rate.runs >= meant.rate.repeats(RISK) {
+                return Ok(confirmation.hit.map(|comparison| Evidence { case, comparison, rate }));
+            }
+            missed = rate.runs;
+        }
     }
 
     /// Keeps the smaller of this finding and any other with its cause.

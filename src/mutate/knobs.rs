@@ -72,6 +72,9 @@ fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rn
         .min(order.facts.trained_context.max(512))
         .max(3);
     let least = least.min(most);
+    // A fault that begins at some length mostly shows at the greatest too.
+    let least =
+        if order.length == Length::Long && random.random_ratio(1, 3) { least.max(most - most / 4) } else { least };
     let mut chunk = numbers::boundary(least, most, random);
     let ubatch = space
         .pin(Knob::Ubatch)

@@ -70,18 +70,32 @@ fn reset(run: &mut Run, knob: Knob) {
     }
 }
 
-/// On a generated model, threads beyond the first only make each run slower.
-pub fn fewer_threads(shrinker: &mut Shrinker) -> Result<()> {
-    let one_thread = |run: &mut Run| [Knob::Threads, Knob::BatchThreads].into_iter().for_each(|knob| reset(run, knob));
-    let candidate = shrinker.best.recipe().map(|_| shrinker.best.edited(one_thread));
-    shrinker.attempt_any(candidate).map(drop)
+/// A few bold steps that most faults survive, and that make every later run cheaper.
+pub fn strip(shrinker: &mut Shrinker) -> Result<()> {
+    let differing = shrinker.best.a.side.knobs.differences(&shrinker.best.b.side.knobs);
+    // A user's model may need its threads, and its devices, to run in good time.
+    if let Some(recipe) = shrinker.best.recipe().cloned() {
+        let shared = || Knob::ALL.iter().copied().filter(|knob| !differing.contains(knob));
+        shrinker.attempt(shrinker.best.edited(|run| shared().for_each(|knob| reset(run, knob))))?;
+        shrinker.attempt(
+            shrinker
+                .best
+                .edited(|run| [Knob::Threads, Knob::BatchThreads].into_iter().for_each(|knob| reset(run, knob))),
+        )?;
+        shrinker.attempt_any(
+            recipe
+                .simpler()
+                .into_iter()
+                .take(2)
+                .map(|simpler| on_model(&shrinker.best, &Model::Generated(simpler)))
+                .collect::<Vec<_>>(),
+        )?;
+    }
+    Ok(())
 }
 
 pub fn simpler_knobs(shrinker: &mut Shrinker) -> Result<()> {
-    let differing = shrinker.best.a.side.knobs.differences(&shrinker.best.b.side.knobs);
-    let shared = || Knob::ALL.iter().copied().filter(|knob| !differing.contains(knob));
-    // Most faults need few of the shared knobs, so try dropping them all, and then the two that often must match.
-    shrinker.attempt(shrinker.best.edited(|run| shared().for_each(|knob| reset(run, knob))))?;
+    // These two often must match.
     for value in ["f16", "f32", "q8_0"] {
         shrinker.attempt(shrinker.best.with_knob(Knob::CacheK, Some(value)).with_knob(Knob::CacheV, Some(value)))?;
     }

@@ -18,6 +18,8 @@ use crate::lab::Rate;
 
 /// The chance, with a flaky fault, of passing over a good candidate.
 const RISK: f64 = 0.03;
+/// Hits after which a candidate's rate is known well enough.
+const ENOUGH_HITS: u32 = 4;
 /// A step that makes the fault this many times rarer is undone.
 const MUCH_RARER: f64 = 3.0;
 
@@ -60,7 +62,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
     // Passes that make every later run cheaper come first.
     let passes = [
         tokens::drop_preludes,
-        knobs::fewer_threads,
+        knobs::strip,
         tokens::fewer_chunks,
         text::cut_tails,
         tokens::shorter_chunks,
@@ -71,6 +73,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
         text::cut_tails,
         text::make_plain,
     ];
+    let mut has_retried = false;
     loop {
         let before = shrinker.size.clone();
         passes.iter().try_for_each(|pass| pass(&mut shrinker))?;
@@ -79,7 +82,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
             return Ok(finished);
         }
         // A flaky fault's misses may have been bad luck.
-        if shrinker.rate.is_flaky() {
+        if shrinker.rate.is_flaky() && !std::mem::replace(&mut has_retried, true) {
             shrinker.tried.clear();
         }
     }
@@ -104,7 +107,7 @@ impl Shrinker<'_> {
         (self.best, self.size, self.focus) = (candidate, size, hit.focus);
         // Pooling steadies the estimate that sets the number of repeats.
         if self.rate.is_flaky() {
-            self.rate = Rate { hits: self.rate.hits / 2 + rate.hits, runs: self.rate.runs.div_ceil(2) + rate.runs };
+            self.rate = Rate { hits: self.rate.hits + rate.hits, runs: self.rate.runs + rate.runs };
         }
         Ok(true)
     }
@@ -113,7 +116,10 @@ impl Shrinker<'_> {
         let repeats = self.rate.repeats(RISK);
         let (mut rate, mut last) = (Rate::default(), None);
         // After a first hit a flaky fault gets as many runs again, to tell its rate.
-        while rate.runs < repeats * if last.is_some() { 2 } else { 1 } && !self.oracle.is_out_of_time() {
+        while rate.runs < repeats * if last.is_some() { 2 } else { 1 }
+            && rate.hits < ENOUGH_HITS
+            && !self.oracle.is_out_of_time()
+        {
             let hit = self.oracle.run(candidate)?;
             rate.record(hit.is_some());
             last = hit.or(last);

@@ -101,16 +101,21 @@ pub fn shorter_chunks(shrinker: &mut Shrinker) -> Result<()> {
         return Ok(());
     }
     let ends = shrinker.oracle.token_ends(&start.a)?;
+    let is_flaky = shrinker.rate.is_flaky();
     let two_texts = start.a.text != start.b.text;
     shrinker.descend(3, known, |best, chunk| {
         let mut candidates = vec![resized(best, chunk, Follow::Stay)];
         // A fault that needs certain tokens moves with them. The last scored position is the last but one.
         let window_end = if two_texts { Some(known as usize) } else { focus.map(|focus| focus + 2) };
         let skipped = window_end.map_or(0, |end| end.saturating_sub(chunk as usize));
-        candidates.push(skipping(&resized(&start, chunk, Follow::Stay), &ends, skipped));
+        // Each miss of a flaky fault costs many runs, and a token that is needed shows in the shortest chunks.
+        if !is_flaky || chunk <= 8 {
+            candidates.push(skipping(&resized(&start, chunk, Follow::Stay), &ends, skipped));
+        }
         candidates.push(resized(best, chunk, Follow::Scale));
         // Small ubatches are slow, and a fault that needs them shows in a short chunk.
-        if chunk <= 300 {
+        let splits = |run: &Run| run.batching().ubatch < run.batching().largest_call();
+        if chunk <= 300 && best.runs().any(splits) {
             candidates.extend([2, (chunk / 2).max(1), 1].map(|size| resized(best, chunk, Follow::Ubatch(size))));
         }
         candidates
