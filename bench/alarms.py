@@ -16,7 +16,9 @@ def judge(title: str, summary: Json, log: Path) -> int:
     listed = {json.loads(path.read_text())["cause"] for path in stored}
     others = [finding for finding in summary["findings"] if finding["cause"] not in listed]
     print(f"\n{title}: {summary['comparisons']} comparisons in {summary['seconds']:.0f} s")
-    print(f"{summary['coverage']['verdicts']}; {summary['unconfirmed']} unconfirmed, {summary['dropped_models']} dropped")
+    print(
+        f"{summary['coverage']['verdicts']}; {summary['unconfirmed']} unconfirmed, {summary['dropped_models']} dropped"
+    )
     print(f"{len(summary['findings']) - len(others)} listed bugs, {len(others)} other findings")
     for finding in others:
         print(f"  {finding['path']}: {finding['cause']}")
@@ -30,7 +32,15 @@ def judge(title: str, summary: Json, log: Path) -> int:
     for precision, group in sorted(records.items()):
         medians = sorted(record["kl"]["median"] for record in group)
         near = sum(record["excess"] > 1 / 3 for record in group)
-        row([precision, len(group), f"{medians[len(medians) // 2]:.0e}", f"{medians[len(medians) * 99 // 100]:.0e}", near])
+        row(
+            [
+                precision,
+                len(group),
+                f"{medians[len(medians) // 2]:.0e}",
+                f"{medians[len(medians) * 99 // 100]:.0e}",
+                near,
+            ]
+        )
     return len(others)
 
 
@@ -49,7 +59,9 @@ def count(generated: int, real: int, seed: int) -> int:
 def soak(minutes: int, jobs: int) -> int:
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-soak-"))
     log, corpus = folder / "log.jsonl", folder / "corpus"
-    fuzzer = start("fuzz", "--time", f"{minutes}m", "-j", jobs, "--out", folder, "--corpus", corpus, "--log", log, "--json")
+    fuzzer = start(
+        "fuzz", "--time", f"{minutes}m", "-j", jobs, "--out", folder, "--corpus", corpus, "--log", log, "--json"
+    )
     heading("Minute", "Fuzzer, MB", "Workers, MB", "Open files")
     began = time.monotonic()
     for minute in sorted({1, *range(5, minutes, 5), minutes - 1}):

@@ -129,7 +129,7 @@ def planted(seeds: int, limit: int, only: list[str] | None) -> int:
     thresholds = {
         "drift": ["rounding", " -c 3 "],
         "ubatch": ["wrong", " -c 3 ", " -ub 1 "],
-        "threads": ["wrong", " -c 3 ", "from 8 threads"],
+        "threads": ["wrong", " -c 3 ", "passes at 7 threads", "fails at 8"],
         "long": ["refused", "passes at 4,750 tokens, fails at 4,751"],
         "flaky": ["wrong", "passes at 39 tokens, fails at 40"],
     }

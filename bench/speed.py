@@ -57,7 +57,13 @@ def stock_loop(folder: Path) -> list[Row]:
             subprocess.run([*command, "-ub", ubatch], capture_output=True, check=True, env=STOCK_ENVIRONMENT)
         comparisons += 1
     stock = comparisons / (time.monotonic() - began)
-    return [("Comparisons a second, against the stock loop", "12 times", f"{ours / stock:.1f} times: {ours:.0f} against {stock:.1f}")]
+    return [
+        (
+            "Comparisons a second, against the stock loop",
+            "12 times",
+            f"{ours / stock:.1f} times: {ours:.0f} against {stock:.1f}",
+        )
+    ]
 
 
 def two_jobs(folder: Path) -> list[Row]:
@@ -85,7 +91,10 @@ def shrinking(folder: Path) -> list[Row]:
     hybrid, data, flags = model(folder, "qwen3next"), text(folder, 20_000), "-c 256 -b 256 -t 1 -fa off"
     sides = ["--a", f"{build(7880)} -ub 1 {flags}", "--b", f"-ub 512 {flags}", "--expect", "close"]
     summary = pplfuzz("shrink", "-m", hybrid, "-f", data, *sides, "--out", folder / "shrunk", "--json")
-    ours, our_bytes = summary["timing"]["first_minimal"], Path(summary["findings"][0]["path"], "data.txt").stat().st_size
+    ours, our_bytes = (
+        summary["timing"]["first_minimal"],
+        Path(summary["findings"][0]["path"], "data.txt").stat().st_size,
+    )
 
     test = folder / "differs.sh"
     tool = f"{build(7880)}/bin/llama-perplexity -fit off --no-warmup -m {hybrid} -f {data.name} {flags}"
@@ -97,7 +106,9 @@ a=$(last 1) && [ -n "$a" ] && b=$(last 512) && [ -n "$b" ] && awk "BEGIN {{ exit
     began = time.monotonic()
     command = ["cvise", "--not-c", "--n", str(os.cpu_count()), test.name, data.name]
     quiet = subprocess.DEVNULL
-    reducer = subprocess.Popen(command, cwd=folder, env=STOCK_ENVIRONMENT, stdout=quiet, stderr=quiet, start_new_session=True)
+    reducer = subprocess.Popen(
+        command, cwd=folder, env=STOCK_ENVIRONMENT, stdout=quiet, stderr=quiet, start_new_session=True
+    )
     try:
         if reducer.wait(MOST_RATIO * ours) != 0:
             raise SystemExit("C-Vise failed")
@@ -111,15 +122,27 @@ a=$(last 1) && [ -n "$a" ] && b=$(last 512) && [ -n "$b" ] && awk "BEGIN {{ exit
 
 def memory(folder: Path) -> list[Row]:
     """Peak resident sizes of the fuzzer and both workers, less two of llama.cpp alone."""
-    wide, prefix, baseline = model(folder, "llama", "vocabulary=150000", "width=16", "layers=1"), build(9222), folder / "decode"
-    link = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-Wl,--allow-shlib-undefined"]
+    wide, prefix, baseline = (
+        model(folder, "llama", "vocabulary=150000", "width=16", "layers=1"),
+        build(9222),
+        folder / "decode",
+    )
+    link = [
+        f"-I{prefix}/include",
+        f"-L{prefix}/lib",
+        f"-Wl,-rpath,{prefix}/lib",
+        "-lllama",
+        "-Wl,--allow-shlib-undefined",
+    ]
     subprocess.run(["cc", REPOSITORY / "bench/decode.c", "-o", baseline, *link], check=True)
     alone = int(subprocess.run([baseline, wide, "8192", "512"], capture_output=True, check=True).stdout) / 1024
 
     def above(chunks: int) -> str:
         sides = ["--a", f"{SWITCHES} {prefix} -ctk f16", "--b", f"{SWITCHES} -ctk f32", "--expect", "close"]
         flags = [*PINS, "-c", "8192", "-b", "512", "-ub", "512", "-fa", "on", "--chunks", str(chunks)]
-        fuzzer = start("fuzz", "-m", wide, *sides, "--runs", 1, "-j", 1, "--out", folder / "wide", "--json", "--", *flags)
+        fuzzer = start(
+            "fuzz", "-m", wide, *sides, "--runs", 1, "-j", 1, "--out", folder / "wide", "--json", "--", *flags
+        )
         peak = 0.0
         while fuzzer.poll() is None:
             peak = max(peak, sum(megabytes(process, "VmHWM") for process in [fuzzer.pid, *children(fuzzer.pid)]))

@@ -28,7 +28,7 @@ pub enum Guidance {
 }
 
 /// Percent of the time for each `Length`.
-const SHARES: [f64; 5] = [30.0, 24.0, 25.0, 14.0, 7.0];
+const SHARES: [f64; 5] = [24.0, 18.0, 38.0, 14.0, 6.0];
 /// A device makes long chunks cheap, and has kernels that only they reach.
 const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
 /// While tiny cases keep reaching new ground, which they do most cheaply, they borrow up to this much of the
@@ -85,7 +85,7 @@ pub struct Guide<'a> {
     spent: [Spending; 5],
     /// Seconds taken for each second of `cost`'s estimate.
     pace: f64,
-    /// The share of recent tiny cases that reached new ground.
+    /// The share of recent tiny cases on generated models that reached new ground.
     freshness: f64,
     trodden: HashMap<u64, u32>,
     pool: Vec<Case>,
@@ -108,7 +108,7 @@ impl<'a> Guide<'a> {
             turns: [turn; 2],
             spent: Default::default(),
             pace: 1.0,
-            freshness: 1.0,
+            freshness: f64::from(u8::from(search.models.is_none())),
             trodden: HashMap::new(),
             pool,
             loudest: HashMap::new(),
@@ -125,7 +125,8 @@ impl<'a> Guide<'a> {
         let length = self.next_length();
         // A long case dwarfs the making of its model, so each draft for one gets a model of its own.
         let keeps_model = self.search.models.is_some() || length < Length::Medium;
-        let wanted = if self.uses(Guidance::Novelty) { DRAFTS } else { 1 };
+        // Longer cases are few, and choosing them for rarity would crowd out the settings that people really use.
+        let wanted = if self.uses(Guidance::Novelty) && length < Length::Medium { DRAFTS } else { 1 };
         let (mut drafts, mut cheapest): (Vec<Draft>, Option<(f64, Draft)>) = (Vec::new(), None);
         let mut subject = None;
         for attempt in 0..ATTEMPTS {
@@ -179,8 +180,9 @@ impl<'a> Guide<'a> {
         let most = if self.search.space.has_device() { MAX_COST_RATIO } else { most };
         let visits = self.trodden.get(&kernel_ground(&draft.case.b)).copied().unwrap_or(0);
         let worth =
-            if self.uses(Guidance::Novelty) { 1.0 + MAX_COST_RATIO / f64::from(1 + visits).powi(2) } else { 1.0 };
-        let is_in_reach = seconds <= most * usual && seconds * self.pace <= seconds_left;
+            if self.uses(Guidance::Novelty) { 1.0 + MAX_COST_RATIO * 0.7f64.powi(visits.min(100) as i32) } else { 1.0 };
+        let is_in_reach = seconds <= most * usual * if draft.length == Length::Long { 1.0 } else { worth.sqrt() }
+            && seconds * self.pace <= seconds_left;
         !self.uses(Guidance::Budget) || (is_in_reach && self.random.random_bool((worth * usual / seconds).min(1.0)))
     }
 
@@ -306,7 +308,7 @@ impl<'a> Guide<'a> {
             is_new_ground |= *visits == 0;
             *visits += 1;
         }
-        if *length == Length::Tiny {
+        if *length == Length::Tiny && self.search.models.is_none() {
             self.freshness += (f64::from(u8::from(is_new_ground)) - self.freshness) * 0.02;
         }
         let loudest = self.loudest.entry((facts.architecture.clone(), case.relation)).or_insert(SUSPICIOUS_EXCESS);

@@ -74,7 +74,11 @@ impl LibraryEngine {
         let compiles_kernels =
             self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
         let watch = match compiles_kernels {
-            Some(false) | None if self.patience == Patience::Least && stage == Stage::Decode => Watch::hasty(expected),
+            Some(false) | None
+                if self.patience == Patience::Least && matches!(stage, Stage::Tokenize | Stage::Decode) =>
+            {
+                Watch::hasty(expected)
+            }
             Some(false) if self.build.has_decoded() => Watch::of_warm_device(expected, self.patience == Patience::Full),
             has_gpu => Watch::new(expected, has_gpu.is_some()),
         };

@@ -288,7 +288,9 @@ impl Lab {
     pub fn plainest(model: &Model, side: &Side) -> Run {
         let sizes = [(Knob::Chunk, 16), (Knob::Batch, 16), (Knob::Chunks, 1), (Knob::Threads, 1)];
         let knobs = sizes.into_iter().fold(Knobs::default(), |knobs, (knob, value)| knobs.with(knob, value));
-        let knobs = knobs.with(Knob::FlashAttention, "off").with(Knob::Devices, "none");
+        let mut knobs = knobs.with(Knob::FlashAttention, "off").with(Knob::Devices, "none");
+        // This is part of what the model is.
+        knobs.put(Knob::OverrideKv, side.knobs.get(Knob::OverrideKv));
         let side = Side { knobs, variables: side.variables.clone(), ..Side::default() };
         Run::new(
             model.clone(),

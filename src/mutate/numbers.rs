@@ -19,12 +19,12 @@ pub enum Length {
 impl Length {
     pub const ALL: [Length; 5] = [Length::Tiny, Length::Short, Length::Medium, Length::Long, Length::HugeText];
 
-    /// The least and most tokens in a chunk.
+    /// The least and most tokens in a chunk. The cache grows in steps of 256 cells, and the last token isn't scored.
     pub fn range(self) -> (u32, u32) {
         match self {
             Length::Tiny => (3, 32),
-            Length::Short => (33, 256),
-            Length::Medium => (257, 1100),
+            Length::Short => (33, 257),
+            Length::Medium => (258, 1100),
             Length::Long => (1101, u32::MAX),
             Length::HugeText => (4, 8),
         }
@@ -35,7 +35,7 @@ impl Length {
     }
 
     pub fn name(self) -> &'static str {
-        ["3-32", "33-256", "257-1100", "over 1100", "huge text"][self as usize]
+        ["3-32", "33-257", "258-1100", "over 1100", "huge text"][self as usize]
     }
 }
 

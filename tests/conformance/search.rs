@@ -35,7 +35,7 @@ fn garbage_from_eight_threads_is_shrunk_to_eight_threads() {
     let sandbox = Sandbox::new();
     let (finding, printed) = first_finding(&sandbox, &format!("--a {} {PLAIN}", planted(&sandbox, "threads")));
     assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"wrong".into(), &3.into()), "{printed}");
-    assert!(printed.contains("from 8 threads"), "{printed}");
+    assert!(printed.contains("passes at 7 threads") && printed.contains("fails at 8"), "{printed}");
 }
 
 #[test]
