@@ -100,7 +100,7 @@ fn bad_input_gets_one_line_that_names_the_cause() {
     sandbox.run("fuzz --a '-t 2' --vary threads").refuses(&["threads", "-t is pinned"]);
     sandbox.run("fuzz --b '-t 2' --vary ubatch").refuses(&["--vary", "--b"]);
     sandbox.run("fuzz --a '-dev CUDA7'").refuses(&["CUDA7", "none"]);
-    sandbox.run("fuzz --a '-ngl 0' --b '-ngl 99'").refuses(&["-ngl", "no GPU"]);
+    sandbox.run("fuzz --a '-ngl 0' --b '-ngl 99'").refuses(&["no GPU", "run alike"]);
     sandbox.run("fuzz -- --chunks 4000000000 -c 512").refuses(&["--max-tokens"]);
     sandbox.run("fuzz --a '-c 8' --b '-c 9'").refuses(&["same -c"]);
     sandbox.run(&format!("perplexity -m {model} -f prose.txt -c 9000")).refuses(&["9000", "lower -c"]);

@@ -84,7 +84,10 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     if let Some(unknown) = arguments.family.iter().find(|name| !families().contains(&name.as_str())) {
         bad_input!("there is no family {unknown}; the families are {}", families().join(", "));
     }
-    let Sides { builds, sides, models, chunk_bound } = arguments.sides.open(&setup)?;
+    let Sides { builds, sides, models, chunk_bound, run_alike } = arguments.sides.open(&setup)?;
+    if run_alike {
+        bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
+    }
     let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expect.unwrap_or(Expect::Identical));
     let pinned_chunk = sides[0].knobs.count(Knob::Chunk).filter(|_| sides[0].knobs.is_set(Knob::Chunk));
     if let Some(chunk) = pinned_chunk.filter(|chunk| *chunk > arguments.max_tokens) {

@@ -1,7 +1,7 @@
 //! `pplfuzz shrink`
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 
@@ -15,8 +15,10 @@ use crate::error::{Exit, Result, bad_input};
 use crate::lab::{Care, Lab};
 use crate::terminal::note;
 
-/// Runs of a case that the user gave, before it counts as clean.
-const GIVEN_RUNS: u32 = 3;
+/// Runs of a case that the user gave, before it counts as clean. Past the first few, they stop when time is up.
+const GIVEN_RUNS: u32 = 30;
+const LEAST_RUNS: u32 = 3;
+const GIVEN_TIME: Duration = Duration::from_secs(20);
 const RISK: f64 = 0.01;
 
 #[derive(Debug, Args)]
@@ -59,7 +61,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let mut progress = Progress::new(&keeping, &builds, start, arguments.common.json);
 
     let mut lab = Lab::new(builds.clone())?;
-    for _ in 0..runs {
+    let is_worth_it = |run: &u32| arguments.finding.is_some() || *run < LEAST_RUNS || start.elapsed() < GIVEN_TIME;
+    for _ in (0..runs).take_while(is_worth_it) {
         lab.restart();
         let comparison = lab.compare(&case, Care::Fresh)?;
         require_compared(&comparison)?;

@@ -37,6 +37,8 @@ pub struct Sides {
     pub models: Option<[Model; 2]>,
     /// The `-c` of a pasted server or chat command.
     pub chunk_bound: Option<u32>,
+    /// Whether they differ only in how they use devices, and there are none.
+    pub run_alike: bool,
 }
 
 /// Does what a shell would have done to a word outside quotes.
@@ -185,18 +187,17 @@ impl SideArguments {
         let needs_device =
             |knob: &Knob| knob.spec().draw == Draw::Placement && !Relation::Override.knobs().contains(knob);
         let differences = a.knobs.differences(&b.knobs);
+        let mut run_alike = false;
         if let Some(knob) = differences
             .iter()
             .find(|knob| needs_device(knob))
             .filter(|_| build_a.gpus().chain(build_b.gpus()).next().is_none())
         {
             let cause = format!("the sides differ in {}, but no GPU or other device was found", knob.spelling());
-            if build_a.is_same(&build_b) && differences.iter().all(needs_device) {
-                bad_input!("{cause}, so they would run alike; --verbose shows which backends load");
-            }
             note!("{cause}");
+            run_alike = build_a.is_same(&build_b) && differences.iter().all(needs_device);
         }
-        Ok(Sides { builds: [build_a, build_b], sides: [a, b], models, chunk_bound })
+        Ok(Sides { builds: [build_a, build_b], sides: [a, b], models, chunk_bound, run_alike })
     }
 
     /// The one case that `compare` runs, with llama-perplexity's defaults for all that isn't named.
@@ -205,7 +206,7 @@ impl SideArguments {
             bad_input!("--b is missing: name the side to compare with");
         }
         let text = read_text(text)?;
-        let Sides { builds, sides, models, chunk_bound } = self.open(setup)?;
+        let Sides { builds, sides, models, chunk_bound, .. } = self.open(setup)?;
         let Some(models) = models else {
             bad_input!("-m is missing: name a model, or make one with `pplfuzz model new`")
         };

@@ -11,7 +11,10 @@ const SHORT: &str = "-c 16 -b 16 --chunks 1";
 fn explained(sandbox: &Sandbox, model: &str, arguments: &str) -> (String, Value) {
     sandbox.run(&format!("model new {model} -o m.gguf")).exits(0);
     let line = format!("shrink --json --shrink-time 10m -m m.gguf -f prose.txt {arguments}");
-    let finding = sandbox.run(&line).exits(1).json()["findings"][0].take();
+    // A fault that shows in 3 runs of 10 misses all ten of its confirming runs once in 35 times.
+    let outcome =
+        (0..4).map(|_| sandbox.run(&line)).find(|outcome| outcome.code != 0 || outcome.json()["unconfirmed"] == 0);
+    let finding = outcome.unwrap().exits(1).json()["findings"][0].take();
     (finding["path"].as_str().unwrap().to_owned(), sandbox.stored(&finding)["explanation"].take())
 }
 
