@@ -144,9 +144,9 @@ fn flash_attentions_long_f16_sum_over_a_repetitive_text_is_rounding() {
     let shape = "--set layers=1 --set experts=2 --set experts_used=2 --set head_size=96 --seed 1";
     sandbox.run(&format!("model new qwen3moe -o m.gguf {shape}")).exits(0);
     sandbox.write("run.txt", "я".repeat(2100));
-    for chunk in [1000, 4000] {
+    for (chunk, cache) in [(1000, "f16"), (1000, "f32"), (4000, "f16")] {
         let line = format!(
-            "compare -m m.gguf -f run.txt --a '-ub 1' --b '-ub 66' --expect close --json -- -c {chunk} -b {chunk} --chunks 1 -fa on -t 1"
+            "compare -m m.gguf -f run.txt --a '-ub 1' --b '-ub 66' --expect close --json -- -c {chunk} -b {chunk} --chunks 1 -fa on -t 1 -ctv {cache}"
         );
         assert!(sandbox.run(&line).exits(0).json()["difference"]["median_kl"].as_f64().unwrap() > 1e-5);
     }

@@ -128,12 +128,13 @@ pub struct Grain {
 }
 
 impl Grain {
-    /// Flash attention adds a chunk's values up in F16: on the CPU where the cache is F16, and on devices always.
+    /// Flash attention adds a chunk's values up in F16: on devices always, and on the CPU where the cache is F16, or
+    /// F32, which it casts to F16.
     pub fn half_sum(run: &Run, model: &ModelFacts, uses_device: bool) -> u32 {
         let knobs = &run.side.knobs;
         let sums = model.has_attention
             && !knobs.is(Knob::FlashAttention, "off")
-            && (uses_device || knobs.is(Knob::CacheV, "f16"));
+            && (uses_device || matches!(knobs.get(Knob::CacheV), Some("f16" | "f32")));
         if sums { run.batching().chunk } else { 0 }
     }
 
