@@ -97,7 +97,7 @@ def shrinking(folder: Path) -> list[Row]:
     )
 
     test = folder / "differs.sh"
-    tool = f"{build(7880)}/bin/llama-perplexity -fit off --no-warmup -m {hybrid} -f {data.name} {flags}"
+    tool = f"{build(7880)}/bin/llama-perplexity -fit off --no-warmup -m {hybrid} -f {data.name} {flags} --chunks 1"
     test.write_text(f"""#!/bin/sh
 last() {{ {tool} -ub "$1" 2>/dev/null | grep -o '\\][0-9.]*,' | tail -n 1 | tr -d '],'; }}
 a=$(last 1) && [ -n "$a" ] && b=$(last 512) && [ -n "$b" ] && awk "BEGIN {{ exit !($a / $b > 1.001 || $b / $a > 1.001) }}"
@@ -140,9 +140,8 @@ def memory(folder: Path) -> list[Row]:
     def above(chunks: int) -> str:
         sides = ["--a", f"{SWITCHES} {prefix} -ctk f16", "--b", f"{SWITCHES} -ctk f32", "--expect", "close"]
         flags = [*PINS, "-c", "8192", "-b", "512", "-ub", "512", "-fa", "on", "--chunks", str(chunks)]
-        fuzzer = start(
-            "fuzz", "-m", wide, *sides, "--runs", 1, "-j", 1, "--out", folder / "wide", "--json", "--", *flags
-        )
+        limits: list[Word] = ["--runs", 1, "-j", 1, "--max-tokens", 8192 * chunks]
+        fuzzer = start("fuzz", "-m", wide, *sides, *limits, "--out", folder / "wide", "--json", "--", *flags)
         peak = 0.0
         while fuzzer.poll() is None:
             peak = max(peak, sum(megabytes(process, "VmHWM") for process in [fuzzer.pid, *children(fuzzer.pid)]))

@@ -6,8 +6,9 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::Search;
+use super::budget::Budget;
 use super::coverage::{ground, kernel_ground};
-use crate::case::{Case, Knob, Knobs, Model, Relation, Run, Side, Text, cost, rules};
+use crate::case::{Case, Knob, Model, Relation, Text, cost, rules};
 use crate::engine::Models;
 use crate::error::Result;
 use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, WeightType};
@@ -27,19 +28,6 @@ pub enum Guidance {
     Steer,
 }
 
-/// Percent of the time for each `Length`.
-const SHARES: [f64; 5] = [24.0, 18.0, 38.0, 14.0, 6.0];
-/// A device makes long chunks cheap, and has kernels that only they reach.
-const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
-/// While tiny cases keep reaching new ground, which they do most cheaply, they borrow up to this much of the
-/// next two lengths' shares.
-const FRESH_GROUND_LOAN: f64 = 0.8;
-const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
-const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
-/// A draft usually costs this many times a plain case of its length, and never more than this many times the usual.
-const USUAL_COST_RATIO: f64 = 1.5;
-const MAX_COST_RATIO: f64 = 12.0;
-const MAX_LONG_COST_RATIO: f64 = 2.5;
 /// Cases on a generated model before the next is made, which spreads the cost of making and loading it.
 const CASES_A_MODEL: u32 = 8;
 const DRAFTS: usize = 3;
@@ -65,28 +53,18 @@ struct Subject {
     parent: Option<Case>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Spending {
-    seconds: f64,
-    cases: u32,
-}
-
 pub struct Guide<'a> {
     search: &'a Search,
     pub random: Random,
     lengths: Vec<Length>,
     families: Vec<String>,
-    /// The user's model, or else the plainest generated one, by which costs are judged.
-    reference: ModelFacts,
+    budget: Budget,
     current: Option<Subject>,
     cases_on_current: u32,
     /// The family that was drawn last for a long case, and for a run of short ones.
     turns: [usize; 2],
-    spent: [Spending; 5],
-    /// Seconds taken for each second of `cost`'s estimate.
-    pace: f64,
-    /// The share of recent tiny cases on generated models that reached new ground.
-    freshness: f64,
+    /// The pre-tokenizer that was given a huge text last.
+    tokenizer_turn: usize,
     trodden: HashMap<u64, u32>,
     pool: Vec<Case>,
     loudest: HashMap<(String, Relation), f64>,
@@ -102,13 +80,11 @@ impl<'a> Guide<'a> {
             random,
             lengths: search.space.lengths(search.models.as_ref().is_some_and(|[a, b]| a != b)),
             families: search.families.clone(),
-            reference,
+            budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
             current: None,
             cases_on_current: 0,
             turns: [turn; 2],
-            spent: Default::default(),
-            pace: 1.0,
-            freshness: f64::from(u8::from(search.models.is_none())),
+            tokenizer_turn: turn,
             trodden: HashMap::new(),
             pool,
             loudest: HashMap::new(),
@@ -164,26 +140,17 @@ impl<'a> Guide<'a> {
         // Pins can make every case dear.
         let draft = rarest.or(cheapest).map(|(_, draft)| draft);
         if draft.is_none() {
-            self.charge(length, self.expected_seconds(length));
+            self.budget.charge_turn(length, 1.0);
         }
         Ok(draft)
     }
 
-    /// A case that costs ten times the usual is taken a tenth as often, so that each kind gets like time.
-    /// New ground is worth more.
-    fn can_afford(&mut self, draft: &Draft, seconds: f64, seconds_left: f64) -> bool {
-        // A long chunk is held against others as long, or the longest would never be taken, and may cost little more.
-        let (usual, most) = match draft.length {
-            Length::Long => (plain_seconds(draft.case.chunk_tokens(), &self.reference), MAX_LONG_COST_RATIO),
-            length => (USUAL_COST_RATIO * typical_seconds(length, &self.reference), MAX_COST_RATIO),
-        };
-        let most = if self.search.space.has_device() { MAX_COST_RATIO } else { most };
-        let visits = self.trodden.get(&kernel_ground(&draft.case.b)).copied().unwrap_or(0);
-        let worth =
-            if self.uses(Guidance::Novelty) { 1.0 + MAX_COST_RATIO * 0.7f64.powi(visits.min(100) as i32) } else { 1.0 };
-        let is_in_reach = seconds <= most * usual * if draft.length == Length::Long { 1.0 } else { worth.sqrt() }
-            && seconds * self.pace <= seconds_left;
-        !self.uses(Guidance::Budget) || (is_in_reach && self.random.random_bool((worth * usual / seconds).min(1.0)))
+    fn can_afford(&mut self, Draft { case, length, .. }: &Draft, seconds: f64, seconds_left: f64) -> bool {
+        let visits = self.trodden.get(&kernel_ground(&case.b)).copied().unwrap_or(0);
+        let chance =
+            self.budget.chance(*length, case.chunk_tokens(), seconds, self.uses(Guidance::Novelty).then_some(visits));
+        let chance = chance.filter(|_| self.budget.fits_in(seconds, seconds_left));
+        !self.uses(Guidance::Budget) || chance.is_some_and(|chance| self.random.random_bool(chance))
     }
 
     fn next_subject(&mut self, models: &Models, length: Length, keeps_model: bool) -> Result<Option<Subject>> {
@@ -225,8 +192,15 @@ impl<'a> Guide<'a> {
 
     fn tokenizer_model(&mut self) -> Result<Option<Recipe>> {
         let Some(family) = self.families.first().cloned() else { return Ok(None) };
-        let weights: Vec<f64> = PRE_TOKENIZERS.iter().map(|name| self.promise(None, name)).collect();
-        let pre_tokenizer = PRE_TOKENIZERS[self.pick(&weights)].to_owned();
+        // Each in turn, since a short run has time for few huge texts.
+        let pre_tokenizer = loop {
+            self.tokenizer_turn = (self.tokenizer_turn + 1) % PRE_TOKENIZERS.len();
+            let name = PRE_TOKENIZERS[self.tokenizer_turn];
+            let promise = self.promise(None, name);
+            if self.random.random_bool(promise) {
+                break name.to_owned();
+            }
+        };
         Ok(Some(Recipe { pre_tokenizer, ..Recipe::new(&family, WeightType::F32, 0)? }))
     }
 
@@ -253,36 +227,11 @@ impl<'a> Guide<'a> {
         (1.0 + f64::from(repeats.copied().unwrap_or(0))).powi(-2)
     }
 
-    /// The length whose share of the time would be least overdrawn by one more case.
     fn next_length(&mut self) -> Length {
-        if !self.uses(Guidance::Budget) {
-            return *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny);
+        match self.uses(Guidance::Budget) {
+            true => self.budget.next_length(&self.lengths),
+            false => *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny),
         }
-        let mut shares = DEVICE_SHARES;
-        if !self.search.space.has_device() {
-            shares = SHARES;
-            for length in [Length::Short, Length::Medium] {
-                let lent = shares[length as usize] * FRESH_GROUND_LOAN * self.freshness;
-                shares[length as usize] -= lent;
-                shares[Length::Tiny as usize] += lent;
-            }
-        }
-        let drawn = |length: &Length| {
-            (self.spent[*length as usize].seconds + self.expected_seconds(*length)) / shares[*length as usize]
-        };
-        self.lengths.iter().copied().min_by(|x, y| drawn(x).total_cmp(&drawn(y))).unwrap_or(Length::Tiny)
-    }
-
-    fn expected_seconds(&self, length: Length) -> f64 {
-        match self.spent[length as usize] {
-            Spending { cases: 0, .. } => typical_seconds(length, &self.reference) * self.pace,
-            Spending { seconds, cases } => seconds / f64::from(cases),
-        }
-    }
-
-    fn charge(&mut self, length: Length, seconds: f64) {
-        self.spent[length as usize].seconds += seconds;
-        self.spent[length as usize].cases += 1;
     }
 
     fn rarity(&self, Draft { case, facts, .. }: &Draft) -> f64 {
@@ -299,8 +248,7 @@ impl<'a> Guide<'a> {
         let Draft { case, facts, length, .. } = draft;
         let usual = mutate::usual_seconds(case, facts) + 2.0 * cost::tokenizing_seconds(&case.a.text);
         let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
-        self.charge(*length, seconds);
-        self.pace += (seconds / usual - self.pace).clamp(-self.pace, self.pace) * 0.1;
+        self.budget.charge_case(*length, usual, seconds);
 
         let mut is_new_ground = false;
         for feature in ground(case, facts) {
@@ -309,7 +257,7 @@ impl<'a> Guide<'a> {
             *visits += 1;
         }
         if *length == Length::Tiny && self.search.models.is_none() {
-            self.freshness += (f64::from(u8::from(is_new_ground)) - self.freshness) * 0.02;
+            self.budget.note_tiny_case(is_new_ground);
         }
         let loudest = self.loudest.entry((facts.architecture.clone(), case.relation)).or_insert(SUSPICIOUS_EXCESS);
         let is_louder = comparison.excess() > *loudest;
@@ -353,7 +301,7 @@ impl<'a> Guide<'a> {
 
     /// Leaves the current model, and with `family`, all of its kind.
     pub fn give_up(&mut self, draft: &Draft, family: bool) {
-        self.charge(draft.length, self.expected_seconds(draft.length) / 4.0);
+        self.budget.charge_turn(draft.length, 0.25);
         self.current = None;
         self.families.retain(|name| !family || draft.case.recipe().is_none_or(|recipe| recipe.family != *name));
     }
@@ -366,15 +314,4 @@ fn reach(relation: Relation) -> f64 {
         Relation::Ubatch | Relation::Threads | Relation::Device | Relation::CudaGraphs => 2.0,
         _ => 1.0,
     }
-}
-
-fn typical_seconds(length: Length, facts: &ModelFacts) -> f64 {
-    plain_seconds(TYPICAL_CHUNK[length as usize], facts)
-        + if length == Length::HugeText { TYPICAL_HUGE_TEXT_SECONDS } else { 0.0 }
-}
-
-/// For both sides of a plain case.
-fn plain_seconds(chunk: u32, facts: &ModelFacts) -> f64 {
-    let side = Side { knobs: Knobs::default().with(Knob::Chunk, chunk).with(Knob::Batch, chunk), ..Side::default() };
-    2.0 * cost::seconds(&Run::new(Model::File(Default::default()), side, Text::default()), facts, 1)
 }

@@ -4,11 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Sender;
-
 use super::causes::{self, Cause, Symptom};
 use super::minimise::Minimiser;
-use super::{Event, Keeping, Shared};
+use super::{Event, Events, Keeping, Shared};
 use crate::case::{Case, Knob, Model, Run};
 use crate::engine::{self, Build, Patience, host};
 use crate::error::{Error, IoContext, Result};
@@ -33,7 +31,7 @@ pub struct Investigation<'a> {
     pub job: u32,
     pub shared: &'a Shared<'a>,
     pub lab: &'a mut Lab,
-    pub events: &'a Sender<Event>,
+    pub events: &'a Events,
 }
 
 /// The one folder in which a finding's latest state lies.
@@ -76,13 +74,8 @@ fn padded(lab: &mut Lab, evidence: &Evidence) -> Result<Evidence> {
 }
 
 impl<'a> Investigation<'a> {
-    fn tell(&self, event: Event) {
-        // The receiver outlives every job.
-        let _ = self.events.send(event);
-    }
-
     fn doing(&self, task: &str) {
-        self.tell(Event::Busy { job: self.job, with: Some(task.to_owned()) });
+        self.events.tell(Event::Busy { job: self.job, with: Some(task.to_owned()) });
     }
 
     /// Looks into a hit of the search, unless its cause is known or another job is on it. `pasts` is what each side's
@@ -101,14 +94,14 @@ impl<'a> Investigation<'a> {
         let mut postponed = None;
         if let Some(Cause { path, finding, .. }) = known.clone().filter(|cause| !cause.resumable) {
             self.shared.causes().meet(&path, &[]);
-            self.tell(Event::Repeated { path, finding });
+            self.events.tell(Event::Repeated { path, finding });
         } else if self.shared.causes().claim(&symptom) {
             let result = match known {
                 Some(unfinished) => self.resume(unfinished).map(|()| None),
                 None => self.begin(case, hit, pasts, Some(&symptom), postpone),
             };
             self.shared.causes().release(&symptom);
-            self.tell(Event::Busy { job: self.job, with: None });
+            self.events.tell(Event::Busy { job: self.job, with: None });
             postponed = result?;
         }
         if self.shared.causes().is_full() {
@@ -182,7 +175,7 @@ impl<'a> Investigation<'a> {
             Some(evidence) if postpone => {
                 let path = dossier.save_case(self.lab, &evidence)?;
                 let cause = self.shared.causes().insert(path.clone(), dossier.finding.clone(), None, &aliases);
-                self.tell(Event::Postponed { path, finding: cause.finding.clone() });
+                self.events.tell(Event::Postponed { path, finding: cause.finding.clone() });
                 Ok(Some(cause))
             }
             Some(evidence) => self.pursue(dossier, evidence, &aliases).map(|()| None),
@@ -201,7 +194,7 @@ impl<'a> Investigation<'a> {
         (dossier.path, dossier.resumed) = (Some(unfinished.path.clone()), Some(unfinished.path.clone()));
         dossier.finding.origin = origin.clone();
         let result = self.pursue(dossier, start, &Vec::from_iter(unfinished.aliases));
-        self.tell(Event::Busy { job: self.job, with: None });
+        self.events.tell(Event::Busy { job: self.job, with: None });
         result
     }
 
@@ -267,7 +260,7 @@ impl<'a> Investigation<'a> {
     fn shelve(&mut self, mut dossier: Dossier) -> Result<()> {
         dossier.finding.cause = causes::describe(&dossier.finding);
         let findings = &self.shared.keeping.findings;
-        self.tell(Event::Unconfirmed(findings.save_unconfirmed(&dossier.finding, self.lab.setup())?));
+        self.events.tell(Event::Unconfirmed(findings.save_unconfirmed(&dossier.finding, self.lab.setup())?));
         dossier.path.filter(|path| !dossier.finished.contains(path)).map_or(Ok(()), |path| findings.remove(&path))
     }
 
@@ -281,7 +274,7 @@ impl<'a> Investigation<'a> {
                 completed = dossier.save_case(self.lab, &start).map(|_| true);
             }
             self.shared.causes().forget(&path);
-            self.tell(Event::Withdrawn(path));
+            self.events.tell(Event::Withdrawn(path));
         }
         match completed {
             Ok(true) => self.file(dossier, aliases),
@@ -290,7 +283,7 @@ impl<'a> Investigation<'a> {
                 // Whatever stopped us, the folder holds the best case so far.
                 let Dossier { path, finding, .. } = dossier;
                 path.into_iter().for_each(|path| {
-                    self.tell(Event::Found { path, finding: Box::new(finding.clone()), replaces: None })
+                    self.events.tell(Event::Found { path, finding: Box::new(finding.clone()), replaces: None })
                 });
                 Err(error)
             }
@@ -317,7 +310,7 @@ impl<'a> Investigation<'a> {
         }
         let Some(Evidence { comparison, rate, .. }) = confirmed else { return Ok(false) };
         (dossier.finding.minimal.comparison, dossier.finding.minimal.rate) = (comparison, rate);
-        self.tell(Event::Minimal);
+        self.events.tell(Event::Minimal);
         if let Some(loud) = dossier.finding.loud.take() {
             let case = padded(self.lab, &loud)?.case;
             dossier.finding.loud = self.confirmed(&case, Some(&loud.comparison))?;
@@ -347,7 +340,7 @@ impl<'a> Investigation<'a> {
         self.doing(&format!("shrinking {first_tokens} tokens"));
         let mut on_improved = |lab: &mut Lab, best: &Evidence| {
             let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);
-            let _ = events.send(Event::Busy { job, with: Some(task) });
+            events.tell(Event::Busy { job, with: Some(task) });
             // A twin is saved only together with the case on the user's model.
             if last_saved.elapsed() >= CHECKPOINT_PERIOD && !matches!(best.case.a.model, Model::Twin(_)) {
                 dossier.save_case(lab, best)?;
@@ -412,13 +405,13 @@ impl<'a> Investigation<'a> {
                 keeping.findings.remove(&path)?;
             }
             causes.meet(&better.path, aliases);
-            self.tell(Event::Repeated { path: better.path, finding: better.finding });
+            self.events.tell(Event::Repeated { path: better.path, finding: better.finding });
             return Ok(());
         }
         let replaces = other.map(|other| other.path).filter(|other| *other != path);
         replaces.as_ref().map(|larger| keeping.findings.remove(larger)).transpose()?;
         causes.insert(path.clone(), finding.clone(), replaces.as_ref(), aliases);
-        self.tell(Event::Found { path, finding: Box::new(finding), replaces });
+        self.events.tell(Event::Found { path, finding: Box::new(finding), replaces });
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::case::{Case, Expect, Model, Relation, Run, fingerprint};
 use crate::error::{IoContext, Result};
 use crate::finding::Evidence;
+use crate::interrupt;
 use crate::lab::{Care, Lab, Rate};
 use crate::model::Twin;
 use crate::shrink::{self, Hit, Oracle};
@@ -152,7 +153,9 @@ impl Oracle for Minimiser<'_> {
         if self.isolated || has_past {
             self.lab.restart();
         }
-        let comparison = self.lab.compare(case, Care::Fresh)?;
+        let Some(comparison) = interrupt::until(Some(self.deadline), || self.lab.compare(case, Care::Fresh))? else {
+            return Ok(None);
+        };
         let is_marginal = comparison.verdict == Verdict::Wrong
             && comparison.excess() < self.best.comparison.excess().min(CLEAR_EXCESS);
         if is_marginal || !comparison.matches(&self.best.comparison) || !self.lab.is_finding(case, &comparison)? {
@@ -162,7 +165,7 @@ impl Oracle for Minimiser<'_> {
     }
 
     fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
-        self.lab.token_ends(run)
+        Ok(interrupt::until(Some(self.deadline), || self.lab.token_ends(run))?.unwrap_or_default())
     }
 
     fn improved(&mut self, case: &Case, rate: Rate) -> Result<()> {

@@ -1,12 +1,15 @@
 //! What to try next, what to do with a hit, and when to stop.
 
+mod budget;
 mod causes;
 mod coverage;
 mod guide;
 mod investigate;
 mod job;
 mod minimise;
+mod obstacle;
 mod tally;
+mod writer;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -106,6 +109,15 @@ pub enum Event {
     Minimal,
 }
 
+struct Events(Sender<Event>);
+
+impl Events {
+    fn tell(&self, event: Event) {
+        // The receiver outlives every job.
+        let _ = self.0.send(event);
+    }
+}
+
 /// What all the jobs of a campaign share.
 struct Shared<'a> {
     builds: [Arc<Build>; 2],
@@ -144,14 +156,16 @@ impl<'a> Shared<'a> {
     fn run_jobs(
         &self,
         jobs: u32,
-        work: impl Fn(u32, &Sender<Event>) -> Result<()> + Sync,
+        work: impl Fn(u32, &Events) -> Result<()> + Sync,
         observe: &mut dyn FnMut(Option<Event>),
     ) -> Result<()> {
         let (sender, events) = crossbeam_channel::bounded(1024);
         let work = &work;
         std::thread::scope(|scope| {
             let start = |(job, sender): (u32, Sender<Event>)| {
-                scope.spawn(move || work(job, &sender).inspect_err(|_| self.stopped.store(true, Ordering::Relaxed)))
+                scope.spawn(move || {
+                    work(job, &Events(sender)).inspect_err(|_| self.stopped.store(true, Ordering::Relaxed))
+                })
             };
             let threads: Vec<_> = (0..).zip(std::iter::repeat_n(sender, jobs as usize)).map(start).collect();
             loop {
@@ -180,7 +194,7 @@ pub fn fuzz(
 ) -> Result<()> {
     let stored = search.corpus.as_ref().map(|corpus| corpus.cases(builds[0].setup())).transpose()?.unwrap_or_default();
     let shared = Shared::new(builds, keeping, start);
-    let work = |job: u32, events: &Sender<Event>| {
+    let work = |job: u32, events: &Events| {
         let own = stored.iter().skip(job as usize).step_by(search.jobs as usize);
         job::Job::new(job, &shared, search, own, events)?.run()
     };
@@ -197,7 +211,7 @@ pub fn shrink(
     observe: &mut dyn FnMut(Option<Event>),
 ) -> Result<()> {
     let shared = Shared::new(builds, keeping, start);
-    let work = |job: u32, events: &Sender<Event>| {
+    let work = |job: u32, events: &Events| {
         let lab = &mut Lab::new(shared.builds.clone())?;
         investigate::Investigation { job, shared: &shared, lab, events }.of_given(case, hit)
     };

@@ -70,6 +70,11 @@ impl Knobs {
         self.get(knob)?.parse().ok()
     }
 
+    /// The count, unless it is only the default.
+    pub fn own_count(&self, knob: Knob) -> Option<u32> {
+        self.count(knob).filter(|_| self.is_set(knob))
+    }
+
     /// The value must be canonical; see [`Knob::canonical`] for one from outside.
     pub fn set(&mut self, knob: Knob, value: impl ToString) {
         self.0.insert(knob, value.to_string());

@@ -42,13 +42,12 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
 
 /// Turns a case that the user gave, and that couldn't be run, into the error that says why.
 pub fn require_compared(comparison: &Comparison) -> Result<()> {
-    let failures = || [&comparison.a, &comparison.b].into_iter().filter_map(|side| side.failure.as_ref());
     let reason = comparison.remark.clone().unwrap_or_default();
     match (comparison.verdict, comparison.failure()) {
         (Verdict::Refused, Some(failure)) if comparison.shared && failure.stage == Stage::Load => {
             Err(Error::Unusable(failure.to_string()))
         }
-        (Verdict::Skipped, _) if failures().any(|failure| failure.kind == FailureKind::OutOfMemory) => {
+        (Verdict::Skipped, _) if comparison.failures().any(|failure| failure.kind == FailureKind::OutOfMemory) => {
             Err(Error::Unusable(format!("out of memory: {reason}")))
         }
         (Verdict::Skipped, _) => Err(Error::Input(reason)),

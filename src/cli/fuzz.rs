@@ -89,7 +89,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
     }
     let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expect.unwrap_or(Expect::Identical));
-    let pinned_chunk = sides[0].knobs.count(Knob::Chunk).filter(|_| sides[0].knobs.is_set(Knob::Chunk));
+    let pinned_chunk = sides[0].knobs.own_count(Knob::Chunk);
     if let Some(chunk) = pinned_chunk.filter(|chunk| *chunk > arguments.max_tokens) {
         bad_input!("-c {chunk} is over --max-tokens {}; raise that", arguments.max_tokens);
     }

@@ -11,15 +11,18 @@ use super::progress::{KeepArguments, Progress};
 use super::sides::SideArguments;
 use super::stored::{self, BuildOptions};
 use crate::campaign::{self, Event, Record};
+use crate::case::{Case, Knob};
 use crate::error::{Exit, Result, bad_input};
 use crate::lab::{Care, Lab};
 use crate::terminal::note;
+use crate::verdict::{Comparison, Verdict};
 
 /// Runs of a case that the user gave, before it counts as clean. Past the first few, they stop when time is up.
 const GIVEN_RUNS: u32 = 30;
 const LEAST_RUNS: u32 = 3;
 const GIVEN_TIME: Duration = Duration::from_secs(20);
 const RISK: f64 = 0.01;
+const PREFIX_GROWTH: usize = 8;
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -61,10 +64,12 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let mut progress = Progress::new(&keeping, &builds, start, arguments.common.json);
 
     let mut lab = Lab::new(builds.clone())?;
+    let first_chunks = if arguments.finding.is_none() { first_chunks_at_fault(&mut lab, &case)? } else { None };
+    let (case, mut known) = first_chunks.map_or((case, None), |(case, comparison)| (case, Some(comparison)));
     let is_worth_it = |run: &u32| arguments.finding.is_some() || *run < LEAST_RUNS || start.elapsed() < GIVEN_TIME;
     for _ in (0..runs).take_while(is_worth_it) {
         lab.restart();
-        let comparison = lab.compare(&case, Care::Fresh)?;
+        let comparison = known.take().map_or_else(|| lab.compare(&case, Care::Fresh), Ok)?;
         require_compared(&comparison)?;
         progress.observe(Some(Event::Compared(Box::new(Record::new(
             &case,
@@ -85,4 +90,27 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     }
     note!("the case meets its expectation ({}), so there is nothing to shrink", case.expect);
     progress.finish(Ok(()))
+}
+
+/// Most faults show in the start of a long text, and every run after that is far cheaper. Mere rounding doesn't count,
+/// since something worse may follow it.
+fn first_chunks_at_fault(lab: &mut Lab, case: &Case) -> Result<Option<(Case, Comparison)>> {
+    if case.a.side.knobs.is_set(Knob::Chunks) || lab.refusal(case)?.is_some() {
+        return Ok(None);
+    }
+    let all = lab.tokenize(&case.a)?.map_or(0, |tokens| case.a.batching().chunks_in(tokens.len()));
+    let mut chunks = case.a.batching().sequences.max(case.b.batching().sequences) as usize;
+    while 2 * chunks <= all {
+        let shorter = case.with_knob(Knob::Chunks, Some(&chunks.to_string()));
+        let comparison = lab.compare(&shorter, Care::Fresh)?;
+        if comparison.verdict > Verdict::Rounding && lab.is_finding(&shorter, &comparison)? {
+            note!(
+                "--chunks {chunks} of {all} is enough for `{}`; give --chunks to start from more",
+                comparison.verdict
+            );
+            return Ok(Some((shorter, comparison)));
+        }
+        chunks *= PREFIX_GROWTH;
+    }
+    Ok(None)
 }

@@ -118,7 +118,8 @@ pub fn open_model(path: &Path, setup: &Setup) -> Result<Model> {
 }
 
 impl SideArguments {
-    fn parse(&self, option: &str, line: Option<&str>) -> Result<ParsedSide> {
+    /// The side, and the `-c` of a pasted command, which is only a bound.
+    fn parse(&self, option: &str, line: Option<&str>) -> Result<(ParsedSide, Option<u32>)> {
         let named = |cause: String| Error::Input(format!("{option}: {cause}"));
         let mut parsed = Side::parse(line.unwrap_or_default()).map_err(named)?;
         let common =
@@ -126,38 +127,32 @@ impl SideArguments {
         if let Some(word) = common.side.build {
             bad_input!("after --: expected a flag, not {word:?}");
         }
-        // What a side says for itself outranks what is said for both.
         let side = &mut parsed.side;
+        let chunk_bound = side.knobs.own_count(Knob::Chunk).filter(|_| side.is_pasted());
+        if chunk_bound.is_some() {
+            side.knobs.unset(Knob::Chunk);
+        }
+        // What a side says for itself outranks what is said for both.
         let own = std::mem::replace(&mut side.knobs, common.side.knobs);
         side.knobs.overlay(&own);
         side.variables = common.side.variables.into_iter().chain(std::mem::take(&mut side.variables)).collect();
         side.model = side.model.take().or(common.side.model);
         side.unknown.extend(common.side.unknown);
         parsed.dropped.extend(common.dropped);
-        Ok(parsed)
+        Ok((parsed, chunk_bound))
     }
 
     pub fn open(&self, setup: &Arc<Setup>) -> Result<Sides> {
-        let b_line = self.b.as_deref().or(self.a.as_deref());
-        let mut sides = complete(vec![self.parse("--a", self.a.as_deref())?, self.parse("--b", b_line)?])?;
-        let mut chunk_bound = None;
-        for (side, line) in sides.iter_mut().zip([self.a.as_deref(), b_line]) {
-            let typed = Side::parse(line.unwrap_or_default()).ok().and_then(|own| {
-                own.side.knobs.count(Knob::Chunk).filter(|_| own.side.knobs.is_set(Knob::Chunk) && side.is_pasted())
-            });
-            if let Some(bound) = typed {
-                chunk_bound = Some(chunk_bound.map_or(bound, |other: u32| other.min(bound)));
-                let common = Side::from_words(self.flags.clone()).map_err(Error::Input)?.side.knobs;
-                side.knobs.unset(Knob::Chunk);
-                common.iter().filter(|(knob, _)| *knob == Knob::Chunk).for_each(|(knob, c)| side.knobs.set(knob, c));
-            }
-        }
+        let (a, bound_a) = self.parse("--a", self.a.as_deref())?;
+        let (b, bound_b) = self.parse("--b", self.b.as_deref().or(self.a.as_deref()))?;
+        let chunk_bound = bound_a.into_iter().chain(bound_b).min();
+        let mut sides = complete(vec![a, b])?;
         let (mut b, mut a) = (sides.remove(1), sides.remove(0));
         a.build = a.build.or(Some(Build::BUILTIN.into()));
         b.build = b.build.or(a.build.clone());
         // Chunks must line up for their positions to be compared.
         for knob in [Knob::Chunk, Knob::Chunks] {
-            match [&a, &b].map(|side| side.knobs.count(knob).filter(|_| side.knobs.is_set(knob))) {
+            match [&a, &b].map(|side| side.knobs.own_count(knob)) {
                 [Some(x), Some(y)] if x != y => {
                     bad_input!("both sides need the same {}, not {x} and {y}", knob.spelling())
                 }

@@ -45,6 +45,7 @@ static char complaint[512];
 static bool verbose;
 static void (*observer)(void *, const struct ggml_tensor *);
 static void *observer_state;
+static void (*after_operation)(void);
 
 static const char LACKING[] = "this build lacks the setting";
 static const char EXPERTS[] = "\\.ffn_(up|down|gate|gate_up)_(ch|)exps";
@@ -61,8 +62,16 @@ static bool no_progress_dots(float progress, void *unused) {
     return true;
 }
 
-static void start(bool log_everything) {
+/* The CPU backend asks this after each of its operations, and every pass begins with one: looking the tokens up. */
+static bool never_abort(void *unused) {
+    (void)unused;
+    after_operation();
+    return false;
+}
+
+static void start(bool log_everything, void (*on_operation)(void)) {
     verbose = log_everything;
+    after_operation = on_operation;
     llama_log_set(log_line, NULL);
 }
 
@@ -94,6 +103,7 @@ static void free_context(void) {
 static void reset_context(void) {
     free_context();
     context_params = llama_context_default_params();
+    context_params.abort_callback = never_abort;
     context_params.swa_full = false; /* llama-perplexity's default, not the library's */
 }
 

@@ -13,12 +13,11 @@ use std::time::Duration;
 
 use super::failure::{Failure, FailureKind, Stage, Stop};
 use super::host;
+use super::watch::Watch;
 use crate::case::Knob;
 use crate::error::{Error, IoContext, Result};
 use crate::interrupt;
 
-/// How often a waiting parent looks at its child.
-pub const TICK: Duration = Duration::from_millis(100);
 /// The usual limit of a main thread, so that a tokenizer overflows here when it would for a user.
 const STACK_BYTES: libc::rlim_t = 8 << 20;
 const LOG_LINES: usize = 12;
@@ -110,7 +109,7 @@ impl Child {
         if matches!(signal, Some(libc::SIGSEGV | libc::SIGBUS)) { Failure { kind, ..failure } } else { failure }
     }
 
-    /// Call this each time a wait of one [`TICK`] brought nothing.
+    /// Call this each time a wait of one tick brought nothing.
     pub fn check(&self, watch: &mut Watch, stage: Stage) -> Result<(), Stop> {
         if interrupt::requested() {
             return Err(Error::Interrupted.into());
@@ -169,87 +168,4 @@ fn confine(parent: u32, descriptors: &[RawFd]) -> io::Result<()> {
 
 fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), String::from)
-}
-
-/// Decides when a child is stuck. It counts the time that the child got, not the time that passed, so a busy machine
-/// or a suspended fuzzer never makes a hang.
-pub struct Watch {
-    busy_limit: Duration,
-    idle_limit: Duration,
-    busy: Duration,
-    idle: Duration,
-    cpu_time: Option<Duration>,
-}
-
-impl Watch {
-    /// `expected` is how long the work should take at the side's own speed.
-    pub fn new(expected: Duration, has_gpu: bool) -> Watch {
-        // A device may compile kernels on first use, and a process that waits for one looks idle.
-        let busy_limit = Duration::from_secs(if has_gpu { 90 } else { 10 }) + expected.saturating_mul(20);
-        let idle_limit = if has_gpu { busy_limit } else { Duration::from_secs(4) };
-        Watch { busy_limit, idle_limit, busy: Duration::ZERO, idle: Duration::ZERO, cpu_time: None }
-    }
-
-    /// For a device that has run already, and compiles nothing as it goes.
-    pub fn of_warm_device(expected: Duration, is_final: bool) -> Watch {
-        Watch::within((Duration::from_secs(6) + expected.saturating_mul(8)).saturating_mul(if is_final {
-            3
-        } else {
-            1
-        }))
-    }
-
-    /// For a candidate of a case that is known to hang. A mistake here is caught when the result is confirmed.
-    pub fn hasty(expected: Duration) -> Watch {
-        Watch::within(Duration::from_secs(2) + expected.saturating_mul(2))
-    }
-
-    pub fn restart(&mut self) {
-        (self.busy, self.idle) = (Duration::ZERO, Duration::ZERO);
-    }
-
-    fn within(limit: Duration) -> Watch {
-        Watch { busy_limit: limit, idle_limit: limit, ..Watch::new(Duration::ZERO, false) }
-    }
-
-    fn tick(&mut self, activity: Option<host::Activity>) -> Option<String> {
-        match activity {
-            Some(now) => {
-                let used = now.cpu_time.saturating_sub(self.cpu_time.replace(now.cpu_time).unwrap_or(now.cpu_time));
-                self.busy += used.min(TICK);
-                self.idle = if used.is_zero() && !now.waits_for_machine { self.idle + TICK } else { Duration::ZERO };
-            }
-            // Where the system doesn't tell, allow for a machine that is four times oversubscribed.
-            None => self.busy += TICK / 4,
-        }
-        if self.busy > self.busy_limit {
-            Some(format!("still running after {} s of its own time", self.busy.as_secs()))
-        } else {
-            (self.idle > self.idle_limit).then(|| format!("did nothing for {} s", self.idle.as_secs()))
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn ticks_to_hang(cpu_per_tick: Duration, waits_for_machine: bool) -> Option<u32> {
-        let mut watch = Watch::new(Duration::ZERO, false);
-        (1..100_000).find(|tick| {
-            watch.tick(Some(host::Activity { cpu_time: cpu_per_tick * *tick, waits_for_machine })).is_some()
-        })
-    }
-
-    #[test]
-    fn a_child_that_gets_a_tenth_of_a_core_gets_ten_times_as_long() {
-        assert_eq!(ticks_to_hang(TICK, true), Some(102));
-        assert_eq!(ticks_to_hang(TICK / 10, true), Some(1002));
-    }
-
-    #[test]
-    fn a_sleeping_child_hangs_and_one_that_waits_for_a_core_or_the_disk_does_not() {
-        assert_eq!(ticks_to_hang(Duration::ZERO, false), Some(41));
-        assert_eq!(ticks_to_hang(Duration::ZERO, true), None);
-    }
 }

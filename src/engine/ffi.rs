@@ -9,6 +9,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::build::Device;
 use super::protocol::{LibraryPaths, Settings};
+use super::pulse;
 use crate::perplexity::{Entry, Llama};
 
 #[repr(C)]
@@ -38,7 +39,7 @@ type Observer = unsafe extern "C" fn(*mut c_void, *const c_void);
 /// Mirrors `FUNCTIONS` in adapter.c, in order.
 #[repr(C)]
 struct Table {
-    start: unsafe extern "C" fn(bool),
+    start: unsafe extern "C" fn(bool, extern "C" fn()),
     load_backends: unsafe extern "C" fn(*const c_char),
     backend_init: unsafe extern "C" fn(),
     device_at: unsafe extern "C" fn(usize, *mut RawDevice) -> bool,
@@ -75,8 +76,6 @@ pub struct Adapter {
     table: &'static Table,
     vocabulary: usize,
     pub decode_time: Duration,
-    /// Called after each decode that returns.
-    pub on_progress: Box<dyn FnMut()>,
 }
 
 fn c_string(bytes: &[u8]) -> CString {
@@ -146,7 +145,7 @@ impl Adapter {
         settle_allocator();
         let table = library.map_or_else(builtin_table, |paths| library_table(paths).map_err(|e| e.to_string()))?;
         unsafe {
-            (table.start)(verbose);
+            (table.start)(verbose, pulse::operation_ended);
             if let Some(paths) = library {
                 for folder in &paths.backend_folders {
                     (table.load_backends)(c_string(folder.as_os_str().as_bytes()).as_ptr());
@@ -154,7 +153,10 @@ impl Adapter {
                 (table.backend_init)();
             }
         }
-        Ok(Adapter { table, vocabulary: 0, decode_time: Duration::ZERO, on_progress: Box::new(|| ()) })
+        let adapter = Adapter { table, vocabulary: 0, decode_time: Duration::ZERO };
+        // Asking for a device's free memory opens it, which a spare worker can do before it is needed.
+        adapter.devices();
+        Ok(adapter)
     }
 
     pub fn devices(&self) -> Vec<Device> {
@@ -341,7 +343,7 @@ impl Llama for Adapter {
     fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
         match self.timed(|table| unsafe { (table.decode)(entries.as_ptr(), entries.len() as i32) }) {
             0 => {
-                (self.on_progress)();
+                pulse::call_ended();
                 Ok(())
             }
             code => Err(format!("llama_decode returned {code}")),

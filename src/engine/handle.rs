@@ -6,14 +6,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::build::Setup;
-use super::child::{self, Child, TICK, Watch};
+use super::child::{self, Child};
 use super::failure::{Failure, FailureKind, Stage, Stop};
 use super::locate::{Parts, Stamp};
 use super::protocol::{self, Description, LibraryPaths, Request, Response, Settings};
 use super::rows::RowFiles;
+use super::watch::{TICK, Watch};
 use super::worker::WORKER_ARGUMENT;
 use super::{Vocabulary, profile};
 use crate::case::{Model, Text};
@@ -142,7 +143,7 @@ impl Worker {
     pub fn wait_until_ready(&mut self, name: &str, source: &WorkerSource) -> Result<(), Stop> {
         if std::mem::take(&mut self.starting) {
             let start = Instant::now();
-            let started = self.exchange(None, Stage::Load, Watch::new(Duration::ZERO, true))?;
+            let started = self.exchange(None, Stage::Load, Watch::generous())?;
             profile::add(None, start.elapsed());
             if let (Response::Started { libraries }, WorkerSource::Library { parts, .. }) = (started, source) {
                 parts.require_own(name, &libraries)?;
@@ -168,10 +169,14 @@ impl Worker {
         let mut line = Patient { socket: &mut self.socket, child: &self.child, watch, stage, stop: None };
         let sent = request.map_or(Ok(()), |request| protocol::send(&mut line, request));
         let mut response = sent.and_then(|()| protocol::receive(&mut line));
-        while matches!(response, Ok(Response::Progress)) {
+        while let Ok(sign @ (Response::CallEnded | Response::OperationEnded)) = &response {
             // Reads that keep succeeding never reach the check in `retry`.
             interrupt::check()?;
-            line.watch.restart();
+            if matches!(sign, Response::CallEnded) {
+                line.watch.call_ended()
+            } else {
+                line.watch.operation_ended()
+            }
             response = protocol::receive(&mut line);
         }
         let stop = line.stop;
@@ -204,7 +209,7 @@ pub fn describe(
 ) -> Result<Description> {
     let answer = Worker::start(name, source, environment.clone(), setup, None).and_then(|mut worker| {
         worker.wait_until_ready(name, source)?;
-        worker.ask(&Request::Describe, Stage::Load, Watch::new(Duration::ZERO, true))
+        worker.ask(&Request::Describe, Stage::Load, Watch::generous())
     });
     match Stop::settle(answer)? {
         Ok(Response::Described(description)) if !description.devices.is_empty() => Ok(description),

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::build::Build;
-use super::child::Watch;
 use super::failure::{Stage, Stop};
 use super::handle::{Worker, WorkerSource, unsupported};
 use super::protocol::{Request, Response, Settings};
 use super::rows::{Keep, RowFiles};
 use super::trace::Graph;
+use super::watch::{Allowance, Watch};
 use super::{Engine, Patience, RunOptions, Vocabulary};
 use crate::case::{Kind, Knob, Run, Scope, cost};
 use crate::error::IoContext;
@@ -68,20 +68,29 @@ impl LibraryEngine {
         }
     }
 
-    /// Asks the current worker. After any failure its state is unknown, so it is replaced.
-    fn ask(&mut self, request: &Request, stage: Stage, usual_seconds: f64) -> Result<Response, Stop> {
-        let expected = Duration::from_secs_f64((usual_seconds * self.build.slowness()).min(1e6));
+    fn expected(&self, usual_seconds: f64) -> Duration {
+        Duration::from_secs_f64((usual_seconds * self.build.slowness()).min(1e6))
+    }
+
+    fn watch(&self, stage: Stage, usual_seconds: f64) -> Watch {
         let compiles_kernels =
             self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
-        let watch = match compiles_kernels {
-            Some(false) | None
-                if self.patience == Patience::Least && matches!(stage, Stage::Tokenize | Stage::Decode) =>
-            {
-                Watch::hasty(expected)
-            }
-            Some(false) if self.build.has_decoded() => Watch::of_warm_device(expected, self.patience == Patience::Full),
-            has_gpu => Watch::new(expected, has_gpu.is_some()),
+        let is_work = matches!(stage, Stage::Tokenize | Stage::Decode);
+        let allowance = match (compiles_kernels, self.patience) {
+            (Some(false) | None, Patience::Least) if is_work => Allowance::HASTY,
+            (Some(false), Patience::Search) if is_work && self.build.has_decoded() => Allowance::WARM_DEVICE,
+            (Some(false), _) if self.build.has_decoded() => Allowance::WARM_DEVICE_FINAL,
+            (has_gpu, _) => Allowance::usual(has_gpu.is_some()),
         };
+        Watch::new(self.expected(usual_seconds), allowance)
+    }
+
+    fn ask(&mut self, request: &Request, stage: Stage, usual_seconds: f64) -> Result<Response, Stop> {
+        self.ask_watching(request, stage, self.watch(stage, usual_seconds))
+    }
+
+    /// Asks the current worker. After any failure its state is unknown, so it is replaced.
+    fn ask_watching(&mut self, request: &Request, stage: Stage, watch: Watch) -> Result<Response, Stop> {
         let response = self.workers[0].ask(request, stage, watch);
         if response.is_err() {
             self.workers.remove(0);
@@ -176,9 +185,12 @@ impl LibraryEngine {
         let request =
             Request::Evaluate { batching, route: run.route.clone(), descriptor, keep: options.keep.clone(), traced };
         let start = Instant::now();
-        // The limit holds for each decode call, and the last ones, with the longest cache and all the logits, cost most.
-        let call_share = 4.0 * f64::from(batching.largest_call()) / (f64::from(batching.chunk) * chunks as f64);
-        match self.ask(&request, Stage::Decode, usual * call_share.min(1.0))? {
+        // The last tokens, with the longest cache and all the logits, cost most.
+        let part =
+            |tokens: u32| usual * (4.0 * f64::from(tokens) / (f64::from(batching.chunk) * chunks as f64)).min(1.0);
+        let pass = self.expected(part(batching.ubatch.min(batching.largest_call())));
+        let watch = self.watch(Stage::Decode, part(batching.largest_call())).with_pass(pass);
+        match self.ask_watching(&request, Stage::Decode, watch)? {
             Response::Scored { rows, vocabulary, decode_nanos, graph }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {

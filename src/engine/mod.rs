@@ -13,11 +13,13 @@ mod models;
 mod probes;
 pub mod profile;
 pub mod protocol;
+mod pulse;
 mod rows;
 mod script;
 mod sketch;
 pub mod tool;
 mod trace;
+mod watch;
 mod worker;
 
 use std::sync::Arc;

@@ -63,8 +63,9 @@ pub enum Response {
     },
     Described(Description),
     Done,
-    /// Not an answer: a decode call has returned, and the time limit starts again.
-    Progress,
+    /// These two are signs of life, and the answer is still to come.
+    CallEnded,
+    OperationEnded,
     Vocabulary(Vec<Vec<u8>>),
     Tokens(Vec<i32>),
     Scored {

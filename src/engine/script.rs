@@ -5,7 +5,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use super::build::Setup;
-use super::child::{Child, TICK};
+use super::child::Child;
+use super::watch::TICK;
 use crate::error::Result;
 use crate::interrupt;
 

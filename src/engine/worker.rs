@@ -7,16 +7,14 @@ use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use super::ffi::Adapter;
 use super::protocol::{self, Description, Request, Response};
+use super::pulse;
 use super::rows::{Keep, RowWriter, as_bytes};
 use super::trace::Traced;
 use crate::case::{Batching, Knob, Route};
 use crate::perplexity::{self, Llama, RowScore};
-
-const PULSE: Duration = Duration::from_millis(250);
 
 pub(super) const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
 
@@ -55,14 +53,7 @@ fn serve(mut socket: &UnixStream) -> io::Result<()> {
         Ok(adapter) => Worker { adapter, tokens: Vec::new() },
         Err(cause) => return protocol::send(&mut socket, &Response::Unsupported(cause)),
     };
-    let (mut pulse, mut last_beat) = (socket.try_clone()?, Instant::now());
-    worker.adapter.on_progress = Box::new(move || {
-        if last_beat.elapsed() >= PULSE {
-            last_beat = Instant::now();
-            // A closed socket shows when the answer is sent.
-            let _ = protocol::send(&mut pulse, &Response::Progress);
-        }
-    });
+    pulse::connect(socket.try_clone()?);
     protocol::send(&mut socket, &Response::Started { libraries: mapped_libraries() })?;
     loop {
         let response = worker.answer(protocol::receive(&mut requests)?);
@@ -130,9 +121,12 @@ impl Worker {
         let mut rows = vec![RowScore::default(); count];
         let mut writer = RowWriter::new(file);
         let mut written = Ok(());
+        pulse::begin_evaluation();
         let mut feed = |llama: &mut dyn Llama| {
             perplexity::evaluate(llama, &self.tokens, bos, batching, route, &mut |row, logits, next| {
                 rows[row] = RowScore::of(logits, as_bytes(logits), next);
+                // Getting a row is a call into llama.cpp too, and a long batch has thousands.
+                pulse::call_ended();
                 if let Some(place) = keep.place(row, count, vocabulary) {
                     written = writer.write(place, logits);
                 }

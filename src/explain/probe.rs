@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::case::{Case, Run, rules};
 use crate::error::Result;
 use crate::finding::Evidence;
+use crate::interrupt;
 use crate::lab::{Care, Lab, Rate};
 use crate::verdict::{Comparison, Verdict};
 
@@ -145,7 +146,10 @@ impl<'a> Probe<'a> {
                 return Ok(None);
             }
             let start = Instant::now();
-            let comparison = self.lab.compare(case, Care::Fresh)?;
+            let Some(comparison) = interrupt::until(Some(self.deadline), || self.lab.compare(case, Care::Fresh))?
+            else {
+                return Ok(None);
+            };
             let answer = read(&self.evidence.comparison, case, &comparison);
             if *case == self.evidence.case {
                 self.pace = start.elapsed();

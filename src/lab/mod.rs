@@ -15,7 +15,9 @@ pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
 use crate::case::{Case, Expect, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
-use crate::engine::{Build, Engine, Failure, Keep, Patience, RowFiles, RunOptions, Setup, Slot, Stage, Stop};
+use crate::engine::{
+    Build, Engine, Failure, FailureKind, Keep, Patience, RowFiles, RunOptions, Setup, Slot, Stage, Stop,
+};
 use crate::engine::{host, rows_that_fit, tool};
 use crate::error::Result;
 use crate::interrupt;
@@ -66,7 +68,7 @@ pub struct Lab {
     /// What each engine ran lately, oldest first.
     recent: [VecDeque<Run>; 2],
     health: HashMap<Model, Health>,
-    aside: Option<Failure>,
+
     /// Both sides' models must fit in this together, or each unloads for the other.
     memory: u64,
 }
@@ -77,7 +79,7 @@ impl Lab {
         let engines = [builds[0].engine(&files), builds[1].engine(&files)];
         let on_devices = builds[0].gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
         let memory = on_devices.unwrap_or_else(host::available_memory);
-        Ok(Lab { builds, engines, files, recent: Default::default(), health: HashMap::new(), aside: None, memory })
+        Ok(Lab { builds, engines, files, recent: Default::default(), health: HashMap::new(), memory })
     }
 
     pub fn builds(&self) -> &[Arc<Build>; 2] {
@@ -174,7 +176,9 @@ impl Lab {
         let a = self.run_keeping(Which::A, &case.a, options(slots[0]))?;
         let b = match &a {
             // On one build any failure settles the verdict, and a second would only cost another worker.
-            Err(failure) if case.relation != Relation::Given && care != Care::Full => Err(failure.clone()),
+            Err(failure) if case.relation != Relation::Given && (care != Care::Full || is_slow_and_shared(failure)) => {
+                Err(failure.clone())
+            }
             _ => self.run_keeping(Which::B, &case.b, options(slots[1]))?,
         };
         Ok([a, b])
@@ -329,6 +333,11 @@ impl Lab {
         Ok(comparison.is_finding(case)
             && (!may_be_the_model || self.health(&case.a.model, &case.a.side)? == Health::Runs))
     }
+}
+
+/// A tokenizer is the same on both sides of one build, and waiting for it to hang again would tell nothing.
+fn is_slow_and_shared(failure: &Failure) -> bool {
+    (failure.stage, failure.kind) == (Stage::Tokenize, FailureKind::Hang)
 }
 
 fn side_result(result: &Result<Kept, Failure>) -> SideResult {

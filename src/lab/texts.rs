@@ -5,36 +5,23 @@ use crate::case::Run;
 use crate::engine::{Failure, Stop, Vocabulary};
 use crate::error::Result;
 use crate::perplexity::Tokens;
-use crate::verdict::{Comparison, SideResult, Verdict};
 
 impl Lab {
     pub fn tokenize(&mut self, run: &Run) -> Result<Result<Tokens, Failure>> {
         self.make_room(Which::A, run)?;
-        Ok(Stop::settle(self.engines[0].tokenize(run))?.inspect_err(|failure| self.aside = Some(failure.clone())))
+        Stop::settle(self.engines[0].tokenize(run))
     }
 
-    pub fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary> {
+    pub fn vocabulary(&mut self, run: &Run) -> Result<Result<Vocabulary, Failure>> {
         self.make_room(Which::A, run)?;
-        let vocabulary = Stop::settle(self.engines[0].vocabulary(run))?;
-        Ok(vocabulary.inspect_err(|failure| self.aside = Some(failure.clone())).unwrap_or_default())
-    }
-
-    /// The verdict on a worker that failed while it was asked about a text, since the last call.
-    pub fn failure_aside(&mut self) -> Option<Comparison> {
-        let failure = self.aside.take()?;
-        let verdict = Verdict::of_failure(&failure);
-        Some(Comparison::new(
-            verdict,
-            SideResult { failure: Some(failure), ..SideResult::default() },
-            SideResult::default(),
-        ))
+        Stop::settle(self.engines[0].vocabulary(run))
     }
 
     /// The offset in the text at which each token ends; empty where tokenizing fails. Where the pieces don't add up to
     /// the text, as when a tokenizer normalises it or the engine can't see them, the offsets are estimates.
     pub fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
         let Ok(tokens) = self.tokenize(run)? else { return Ok(Vec::new()) };
-        let vocabulary = self.vocabulary(run)?;
+        let vocabulary = self.vocabulary(run)?.unwrap_or_default();
         let lengths = tokens.iter().map(|token| vocabulary.get(*token as usize).map_or(1, Vec::len));
         let add = |end: &mut usize, length: usize| {
             *end += length;
@@ -50,7 +37,7 @@ impl Lab {
     /// The text of each token that the run decodes; empty where the engine can't tell.
     pub fn pieces(&mut self, run: &Run) -> Result<Vec<String>> {
         let Ok(tokens) = self.tokenize(run)? else { return Ok(Vec::new()) };
-        let vocabulary = self.vocabulary(run)?;
+        let vocabulary = self.vocabulary(run)?.unwrap_or_default();
         let pieces =
             tokens.iter().take(run.batching().tokens() as usize).map_while(|token| vocabulary.get(*token as usize));
         Ok(pieces.map(|piece| String::from_utf8_lossy(piece).into_owned()).collect())

@@ -8,6 +8,8 @@ use super::{Order, Space};
 use crate::case::{Draw, Knob, Knobs, Model, Relation};
 
 const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
+const LONG_PASS_TOKENS: u32 = 8;
+const MAX_HELPING_THREADS: u32 = 8;
 /// Tensors that people move with `-ot`.
 const TENSOR_PATTERNS: &[&str] =
     &["exps", "ffn_", "attn_", "ffn_down", "attn_(k|v)", "blk\\.0\\.", "blk\\.1\\.", "output", "ssm_"];
@@ -112,7 +114,13 @@ fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rn
 
 fn threads(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng) {
     let cores = space.abilities.cores;
-    let usual = if super::is_small(order.facts) { 1 } else { cores };
+    let has_long_passes = order.length >= Length::Medium && knobs.batching().ubatch >= LONG_PASS_TOKENS;
+    let usual = match super::is_small(order.facts) {
+        // A device has one job, so cores are free for the reference on the CPU, and for what the device lacks kernels for.
+        true if space.has_device() && has_long_passes => cores.min(MAX_HELPING_THREADS),
+        true => 1,
+        false => cores,
+    };
     knobs.set(Knob::Threads, if random.random_ratio(1, 10) { numbers::threads(cores, random) } else { usual });
     if random.random_ratio(1, 20) {
         knobs.set(Knob::BatchThreads, numbers::threads(cores, random));

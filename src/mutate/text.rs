@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use rand::Rng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::numbers::spread;
 use crate::case::Text;
@@ -16,6 +16,8 @@ pub const SEEDS: &[&str] =
     seeds!("prose" "dialogue" "code" "markup" "numbers" "scripts" "emoji" "whitespace" "special-tokens" "repetition");
 
 const MAX_HUGE_BYTES: u32 = 1 << 20;
+/// Exhausts an 8 MiB stack at 256 bytes a character, and keeps a text of all classes to a quarter of a megabyte.
+const SURVEY_RUN_BYTES: usize = 32 << 10;
 
 const ALPHABETS: &[RangeInclusive<char>] = &[
     'a'..='z',
@@ -38,9 +40,17 @@ const ALPHABETS: &[RangeInclusive<char>] = &[
     '\0'..=char::MAX,
 ];
 
-/// One of each class that pre-tokenizers' patterns repeat over.
-const RUN_UNITS: &[&str] =
-    &["a", "a", "Z", "7", " ", "\n", "\t", "!", "-", "é", "я", "語", "😀", "\u{301}", "ab", " a", "\r\n"];
+/// The classes of character that pre-tokenizers' patterns repeat over.
+const RUN_CLASSES: &[&[&str]] = &[
+    &["a", "a", "ab"],
+    &["Z"],
+    &["7"],
+    &[" ", "\t"],
+    &["\n", "\r\n"],
+    &["!", "-"],
+    &["é", "я", "語"],
+    &["😀", "\u{301}", " a"],
+];
 
 const LOOKALIKES: &[&str] = &[
     "<s>",
@@ -102,7 +112,15 @@ impl Texts {
         [before, &new, after].concat().into()
     }
 
-    /// Up to 1 MB, mostly of long runs, which are what drives a tokenizer's patterns deep.
+    /// A long run of every class of character, in any order. Runs are what drives a tokenizer's patterns deep.
+    pub fn runs_of_every_class(start: &Text, random: &mut impl Rng) -> Text {
+        let mut units: Vec<&str> = RUN_CLASSES.iter().filter_map(|class| class.choose(random).copied()).collect();
+        units.shuffle(random);
+        let runs = units.iter().flat_map(|unit| unit.repeat(SURVEY_RUN_BYTES / unit.len()).into_bytes());
+        start.iter().copied().chain(runs).collect::<Vec<u8>>().into()
+    }
+
+    /// Up to 1 MB, mostly of a few very long runs.
     pub fn huge(&self, start: &Text, vocabulary: &[Vec<u8>], random: &mut impl Rng) -> Text {
         let bytes = spread(16 << 10, 256 << 10, random) << (2 * u32::from(random.random_ratio(1, 10)));
         let parts = random.random_range(1..=3);
@@ -118,7 +136,10 @@ impl Texts {
     fn fragment(&self, kind: u32, bytes: usize, vocabulary: &[Vec<u8>], random: &mut impl Rng) -> Vec<u8> {
         let alphabet = ALPHABETS.choose(random).cloned().unwrap_or('a'..='z');
         let unit = match random.random_ratio(4, 5) {
-            true => RUN_UNITS.choose(random).map_or(String::new(), |unit| unit.to_string()),
+            true => RUN_CLASSES
+                .choose(random)
+                .and_then(|class| class.choose(random))
+                .map_or(String::new(), |unit| unit.to_string()),
             false => random.random_range(alphabet.clone()).to_string(),
         };
         // Vocabularies are in order of frequency, so their far end is rare.
@@ -166,6 +187,15 @@ mod tests {
         }
         for part in ["the corpus", "common", "rare!rare!", "aaaaaaaaaaaaaaaaaaaa", "<|im_end|>"] {
             assert!(all.contains(part), "{part}");
+        }
+    }
+
+    #[test]
+    fn one_text_holds_a_long_run_of_every_class() {
+        let text = Texts::runs_of_every_class(&"start".into(), &mut crate::mutate::Random::seed_from_u64(1));
+        let text = std::str::from_utf8(&text).unwrap();
+        for class in RUN_CLASSES {
+            assert!(class.iter().any(|unit| text.contains(&unit.repeat(SURVEY_RUN_BYTES / unit.len()))), "{class:?}");
         }
     }
 }

@@ -108,6 +108,12 @@ impl Comparison {
         Comparison { verdict, a, b, shared: false, difference: None, noise: None, remark: None }
     }
 
+    /// For a worker of side A that failed before the case could be run.
+    pub fn of_failure(failure: Failure) -> Comparison {
+        let verdict = Verdict::of_failure(&failure);
+        Comparison::new(verdict, SideResult { failure: Some(failure), ..SideResult::default() }, SideResult::default())
+    }
+
     pub fn skipped(reason: String) -> Comparison {
         Comparison {
             remark: Some(reason),
@@ -120,12 +126,13 @@ impl Comparison {
         self.verdict.breaks(case.expect) && !(self.shared && case.relation == Relation::Given)
     }
 
+    pub fn failures(&self) -> impl Iterator<Item = &Failure> {
+        [&self.a, &self.b].into_iter().filter_map(|side| side.failure.as_ref())
+    }
+
     /// The failure behind the verdict.
     pub fn failure(&self) -> Option<&Failure> {
-        [&self.a, &self.b]
-            .into_iter()
-            .filter_map(|side| side.failure.as_ref())
-            .find(|f| Verdict::of_failure(f) == self.verdict)
+        self.failures().find(|failure| Verdict::of_failure(failure) == self.verdict)
     }
 
     /// Whether this shows the same kind of fault as `other`.

@@ -14,8 +14,8 @@ pub use program::Tool;
 use self::output::{Printed, Saved};
 use self::process::{Ended, Process};
 use self::program::SAVE_FLAG;
-use super::child::Watch;
 use super::rows::RowWriter;
+use super::watch::{Allowance, Watch};
 use super::{Build, Engine, Failure, FailureKind, Keep, RowFiles, RunOptions, Stage, Stop, Vocabulary, host};
 use crate::case::{Knob, Model, Route, Run, Scope, Side, Text, cost};
 use crate::error::IoContext;
@@ -71,7 +71,7 @@ impl ToolEngine {
 
     fn watch(&self, usual_seconds: f64) -> Watch {
         let expected = Duration::from_secs_f64((usual_seconds * self.slowness.max(1.0)).min(1e6));
-        Watch::new(expected, self.build.gpus().next().is_some())
+        Watch::new(expected, Allowance::usual(self.build.gpus().next().is_some()))
     }
 
     fn start(&self, run: &Run, chunks: usize, save: bool) -> Result<Process, Stop> {

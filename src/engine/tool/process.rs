@@ -7,7 +7,8 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use super::output;
-use crate::engine::child::{self, Child, TICK, Watch};
+use crate::engine::child::{self, Child};
+use crate::engine::watch::{TICK, Watch};
 use crate::engine::{Failure, FailureKind, Setup, Stage, Stop};
 use crate::error::{IoContext, Result};
 use crate::terminal;

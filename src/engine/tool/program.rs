@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use super::output;
 use super::process::{self, Ended, Process};
 use super::tokens::TokenCache;
 use crate::case::{Kind, Knob, Side};
-use crate::engine::child::{self, Watch};
+use crate::engine::child;
 use crate::engine::locate::{Parts, Stamp};
+use crate::engine::watch::Watch;
 use crate::engine::{Device, Setup, Stop, host};
 use crate::error::{Result, bad_input};
 
@@ -80,7 +80,7 @@ impl Tool {
     fn ask(&self, flag: &str, environment: &BTreeMap<String, String>, setup: &Setup) -> Result<Ended> {
         let mut command = self.command(&self.program, environment)?;
         command.arg(flag);
-        let process = Process::start(command, b"", None, Watch::new(Duration::ZERO, true), setup)?;
+        let process = Process::start(command, b"", None, Watch::generous(), setup)?;
         match Stop::settle(process.quiet().finish())? {
             Ok(ended) => Ok(ended),
             Err(failure) => bad_input!("{} {flag} never ends: {}", self.program.display(), failure.message),
