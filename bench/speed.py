@@ -123,7 +123,7 @@ a=$(last 1) && [ -n "$a" ] && b=$(last 512) && [ -n "$b" ] && awk "BEGIN {{ exit
 def memory(folder: Path) -> list[Row]:
     """Peak resident sizes of the fuzzer and both workers, less two of llama.cpp alone."""
     wide, prefix, baseline = (
-        model(folder, "llama", "vocabulary=150000", "width=16", "layers=1"),
+        model(folder, "llama", "vocabulary=150000", "width=32", "layers=1"),
         build(9222),
         folder / "decode",
     )

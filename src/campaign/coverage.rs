@@ -1,6 +1,6 @@
 //! The ground that a case covers.
 
-use crate::case::{Case, Draw, Knob, Run, fingerprint, rules};
+use crate::case::{Case, Draw, Knob, Relation, Run, fingerprint, rules};
 use crate::model::ModelFacts;
 use crate::mutate::Length;
 
@@ -17,15 +17,21 @@ pub fn kernel_ground(run: &Run) -> u64 {
     fingerprint(&(knobs.get(Knob::FlashAttention), is_quantized, kernel_class(run), length, knobs.threads() > 1))
 }
 
+pub fn relation_ground(relation: Relation, model: &ModelFacts) -> u64 {
+    fingerprint(&(&model.architecture, relation))
+}
+
 /// Each feature is one combination of family, weight type, kernel class, relation, length and knob values.
 pub fn ground(case: &Case, model: &ModelFacts) -> Vec<u64> {
     let (family, weights) = (&model.architecture, &model.weights);
     let length = Length::of_chunk(case.chunk_tokens());
-    let mut features = vec![fingerprint(&(family, case.relation)), fingerprint(&(case.relation, length, weights))];
+    let mut features = vec![relation_ground(case.relation, model), fingerprint(&(case.relation, length, weights))];
     for run in [&case.a, &case.b] {
         let (knobs, kernel) = (&run.side.knobs, kernel_class(run));
         let sequences = run.batching().busy_sequences().min(3);
-        let threads = knobs.threads().max(knobs.batch_threads()).next_power_of_two();
+        // Many threads are dear, and show most when set against few.
+        let threads = (case.relation == Relation::Threads)
+            .then(|| knobs.threads().max(knobs.batch_threads()).next_power_of_two());
         let attention = (knobs.get(Knob::FlashAttention), knobs.get(Knob::CacheK));
         features.extend([
             fingerprint(&(family, weights, kernel)),

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use rand::Rng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::Search;
 use super::budget::Budget;
-use super::coverage::{ground, kernel_ground};
-use crate::case::{Case, Knob, Model, Relation, Text, cost, rules};
+use super::coverage::{ground, kernel_ground, relation_ground};
+use crate::case::{Case, Knob, Knobs, Model, Relation, Text, cost, rules};
 use crate::engine::Models;
 use crate::error::Result;
-use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, WeightType};
+use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
 use crate::mutate::{self, Length, Order, Random};
 use crate::verdict::{Comparison, Verdict};
 
@@ -20,7 +20,7 @@ use crate::verdict::{Comparison, Verdict};
 pub enum Guidance {
     /// Share the time out among chunk lengths, and pass over cases that cost far more than their like
     Budget,
-    /// Of a few drafts, run the one on the least trodden ground
+    /// Take families, relations and pre-tokenizers in turn, and of a few drafts, run the one on the least trodden ground
     Novelty,
     /// Mutate the cases that came closest to the noise limit, or reached new ground
     Pool,
@@ -28,8 +28,10 @@ pub enum Guidance {
     Steer,
 }
 
-/// Cases on a generated model before the next is made, which spreads the cost of making and loading it.
+/// Cases on a model, loaded in one way, before the next. This spreads the cost of making and loading it.
 const CASES_A_MODEL: u32 = 8;
+/// The weight of a relation that a family has had, against one that it hasn't.
+const TRIED_RELATION: f64 = 0.1;
 const DRAFTS: usize = 3;
 const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
@@ -63,8 +65,12 @@ pub struct Guide<'a> {
     cases_on_current: u32,
     /// The family that was drawn last for a long case, and for a run of short ones.
     turns: [usize; 2],
-    /// The pre-tokenizer that was given a huge text last.
-    tokenizer_turn: usize,
+    /// The jobs' first round of the families is in F32, where noise hides nothing.
+    sharp_turns_left: usize,
+    /// Those that wait for their turn at a huge text, of which a short run has few.
+    tokenizers: Vec<&'static str>,
+    /// Side A of the last draft on the current model.
+    loaded: Knobs,
     trodden: HashMap<u64, u32>,
     pool: Vec<Case>,
     loudest: HashMap<(String, Relation), f64>,
@@ -73,8 +79,12 @@ pub struct Guide<'a> {
 }
 
 impl<'a> Guide<'a> {
-    pub fn new(search: &'a Search, reference: ModelFacts, mut random: Random, pool: Vec<Case>) -> Guide<'a> {
-        let turn = random.random::<u8>().into();
+    /// `start`, from 0 to below 1, is where in the lists of families and pre-tokenizers this job begins.
+    pub fn new(search: &'a Search, reference: ModelFacts, random: Random, start: f64, pool: Vec<Case>) -> Guide<'a> {
+        let in_turn = |count: usize| (start * count as f64) as usize;
+        // The first round is a survey of patterns, and SentencePiece has none.
+        let mut tokenizers: Vec<&str> = PRE_TOKENIZERS.iter().copied().filter(|name| *name != SENTENCEPIECE).collect();
+        tokenizers.rotate_left(in_turn(PRE_TOKENIZERS.len() - 1));
         Guide {
             search,
             random,
@@ -83,8 +93,10 @@ impl<'a> Guide<'a> {
             budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
             current: None,
             cases_on_current: 0,
-            turns: [turn; 2],
-            tokenizer_turn: turn,
+            turns: [in_turn(search.families.len()); 2],
+            sharp_turns_left: search.families.len().div_ceil(search.jobs as usize),
+            tokenizers,
+            loaded: Knobs::default(),
             trodden: HashMap::new(),
             pool,
             loudest: HashMap::new(),
@@ -111,7 +123,9 @@ impl<'a> Guide<'a> {
             }
             let Some(Subject { pair, facts, parent }) = &subject else { break };
             let relation = self.next_relation(length, facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2));
-            let order = Order { models: pair, facts, relation, length };
+            let loaded =
+                Some(&self.loaded).filter(|_| keeps_model && self.cases_on_current > 1 && attempt < ATTEMPTS / 2);
+            let order = Order { models: pair, facts, relation, length, loaded };
             let drawn = match parent {
                 Some(parent) => mutate::vary(&self.search.space, order, parent, &mut self.random),
                 None => mutate::draft(&self.search.space, order, &mut self.random),
@@ -139,8 +153,10 @@ impl<'a> Guide<'a> {
         }
         // Pins can make every case dear.
         let draft = rarest.or(cheapest).map(|(_, draft)| draft);
-        if draft.is_none() {
-            self.budget.charge_turn(length, 1.0);
+        match &draft {
+            Some(draft) if keeps_model => self.loaded = draft.case.a.side.knobs.clone(),
+            Some(_) => {}
+            None => self.budget.charge_turn(length, 1.0),
         }
         Ok(draft)
     }
@@ -154,11 +170,17 @@ impl<'a> Guide<'a> {
     }
 
     fn next_subject(&mut self, models: &Models, length: Length, keeps_model: bool) -> Result<Option<Subject>> {
-        if let Some(current) = self.current.clone().filter(|_| keeps_model && self.cases_on_current < CASES_A_MODEL) {
-            self.cases_on_current += 1;
+        if keeps_model {
+            self.cases_on_current = if self.cases_on_current < CASES_A_MODEL { self.cases_on_current + 1 } else { 1 };
+        }
+        if let Some(current) = self.current.clone().filter(|_| keeps_model && self.cases_on_current > 1) {
             return Ok(Some(current));
         }
-        let from_pool = self.uses(Guidance::Pool) && length != Length::HugeText && self.random.random_ratio(1, 4);
+        let is_first_round = self.uses(Guidance::Novelty) && self.sharp_turns_left > 0;
+        let from_pool = self.uses(Guidance::Pool)
+            && length != Length::HugeText
+            && !is_first_round
+            && self.random.random_ratio(1, 4);
         let parent = self.pool.choose(&mut self.random).filter(|_| from_pool).cloned();
         let pair = match length == Length::HugeText && self.search.models.is_none() {
             true => self.tokenizer_model()?.map(|recipe| [recipe.clone(), recipe].map(Model::Generated)),
@@ -167,8 +189,7 @@ impl<'a> Guide<'a> {
         let Some(pair) = pair else { return Ok(None) };
         let facts = models.facts(&pair[0])?;
         if keeps_model && self.search.models.is_none() {
-            (self.current, self.cases_on_current) =
-                (Some(Subject { pair: pair.clone(), facts: facts.clone(), parent: None }), 1);
+            self.current = Some(Subject { pair: pair.clone(), facts: facts.clone(), parent: None });
         }
         Ok(Some(Subject { pair, facts, parent }))
     }
@@ -179,11 +200,20 @@ impl<'a> Guide<'a> {
         }
         let mut recipe = match parent.and_then(Case::recipe).filter(|recipe| self.families.contains(&recipe.family)) {
             Some(recipe) => recipe.mutate(&mut self.random),
+            None if !self.uses(Guidance::Novelty) => {
+                Recipe::draw(self.families.choose(&mut self.random)?, &mut self.random)
+            }
             None => {
                 // Chance alone would leave some family out of a short run.
                 let turn = &mut self.turns[usize::from(keeps_model)];
                 *turn = (*turn + 1) % self.families.len().max(1);
-                Recipe::draw(self.families.get(*turn)?, &mut self.random)
+                let family = self.families.get(*turn)?;
+                if keeps_model && self.sharp_turns_left > 0 {
+                    self.sharp_turns_left -= 1;
+                    Recipe::draw_with(family, WeightType::F32, &mut self.random)
+                } else {
+                    Recipe::draw(family, &mut self.random)
+                }
             }
         };
         recipe.large_activations &= self.search.large_activations;
@@ -192,10 +222,12 @@ impl<'a> Guide<'a> {
 
     fn tokenizer_model(&mut self) -> Result<Option<Recipe>> {
         let Some(family) = self.families.first().cloned() else { return Ok(None) };
-        // Each in turn, since a short run has time for few huge texts.
         let pre_tokenizer = loop {
-            self.tokenizer_turn = (self.tokenizer_turn + 1) % PRE_TOKENIZERS.len();
-            let name = PRE_TOKENIZERS[self.tokenizer_turn];
+            if self.tokenizers.is_empty() || !self.uses(Guidance::Novelty) {
+                self.tokenizers = PRE_TOKENIZERS.to_vec();
+                self.tokenizers.shuffle(&mut self.random);
+            }
+            let name = self.tokenizers.pop().unwrap_or(SENTENCEPIECE);
             let promise = self.promise(None, name);
             if self.random.random_bool(promise) {
                 break name.to_owned();
@@ -210,11 +242,16 @@ impl<'a> Guide<'a> {
             _ if length == Length::HugeText => relations[0],
             Some(relation) if self.random.random_ratio(2, 3) => relation,
             _ => {
-                let weights: Vec<f64> =
-                    relations.iter().map(|r| reach(*r) * self.promise(Some(*r), &facts.architecture)).collect();
+                let weights: Vec<f64> = relations.iter().map(|relation| self.appeal(*relation, facts)).collect();
                 relations[self.pick(&weights)]
             }
         }
+    }
+
+    fn appeal(&self, relation: Relation, facts: &ModelFacts) -> f64 {
+        let is_tried = self.trodden.contains_key(&relation_ground(relation, facts));
+        let freshness = if is_tried && self.uses(Guidance::Novelty) { TRIED_RELATION } else { 1.0 };
+        reach(relation) * freshness * self.promise(Some(relation), &facts.architecture)
     }
 
     fn pick(&mut self, weights: &[f64]) -> usize {
@@ -302,7 +339,7 @@ impl<'a> Guide<'a> {
     /// Leaves the current model, and with `family`, all of its kind.
     pub fn give_up(&mut self, draft: &Draft, family: bool) {
         self.budget.charge_turn(draft.length, 0.25);
-        self.current = None;
+        self.cases_on_current = CASES_A_MODEL;
         self.families.retain(|name| !family || draft.case.recipe().is_none_or(|recipe| recipe.family != *name));
     }
 }
@@ -310,8 +347,7 @@ impl<'a> Guide<'a> {
 /// Some relations set nearly all of a build's work against other code or another past, and the rest one feature.
 fn reach(relation: Relation) -> f64 {
     match relation {
-        Relation::History => 4.0,
-        Relation::Ubatch | Relation::Threads | Relation::Device | Relation::CudaGraphs => 2.0,
+        Relation::History | Relation::Ubatch | Relation::Threads | Relation::Device | Relation::CudaGraphs => 2.0,
         _ => 1.0,
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rand::SeedableRng;
+use rand::{Rng, SeedableRng};
 
 use super::guide::{Draft, Guide};
 use super::investigate::Investigation;
@@ -60,6 +60,8 @@ impl<'a> Job<'a> {
         events: &'a Events,
     ) -> Result<Job<'a>> {
         let mut random = Random::seed_from_u64(shared.keeping.seed);
+        // Jobs begin evenly apart, so that together they are soon through each list.
+        let start = (random.random::<f64>() + f64::from(index) / f64::from(search.jobs)).fract();
         random.set_stream(search.shard.0 << 32 | u64::from(index));
         let mut lab = Lab::new(shared.builds.clone())?;
         lab.set_patience(Patience::Search);
@@ -83,7 +85,7 @@ impl<'a> Job<'a> {
             lab,
             second_lab: Lab::new(shared.builds.clone())?,
             investigating: Duration::ZERO,
-            guide: Guide::new(search, reference, random, stored),
+            guide: Guide::new(search, reference, random, start, stored),
             writer: Writer::new(search),
             queue,
 

@@ -12,6 +12,7 @@ use crate::engine::Failure;
 use crate::error::Result;
 use crate::interrupt;
 use crate::lab::Lab;
+use crate::model::SENTENCEPIECE;
 use crate::mutate::{self, Length, Random, SEEDS, Texts};
 
 const SPARE_TOKENS: usize = 4;
@@ -28,7 +29,7 @@ pub struct Writer<'a> {
     search: &'a Search,
     texts: Texts,
     bytes_per_token: f64,
-    /// Pre-tokenizers that have had a run of every class; `None` is that of the user's model.
+    /// Pre-tokenizers that have had a run of every class, or have no patterns; `None` is that of the user's model.
     surveyed: HashSet<Option<String>>,
 }
 
@@ -37,7 +38,7 @@ impl<'a> Writer<'a> {
         // The user's texts are drawn on as often as ours, however few they are.
         let users = search.texts.iter().cycle().take(search.texts.len().max(SEEDS.len())).cloned();
         let texts = Texts::new(SEEDS.iter().map(|seed| Text::from(*seed)).chain(users).collect());
-        Writer { search, texts, bytes_per_token: 2.0, surveyed: HashSet::new() }
+        Writer { search, texts, bytes_per_token: 2.0, surveyed: HashSet::from([Some(SENTENCEPIECE.into())]) }
     }
 
     pub fn write(&mut self, draft: &mut Draft, lab: &mut Lab, random: &mut Random) -> Result<Written> {

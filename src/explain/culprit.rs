@@ -106,7 +106,13 @@ fn origin(pairing: &Pairing, measure: Measure) -> Option<usize> {
     let carried = carried(pairing, measure);
     let of_inputs = |place| pairing.ancestors(place).into_iter().map(|input| carried[input]).fold(0.0, f64::max);
     let compared = (0..carried.len()).filter(|place| pairing.pairs[*place].distance.is_some());
-    let compared: Vec<(usize, f64)> = compared.map(|place| (place, of_inputs(place))).collect();
+    // A choice of experts turns any difference in its inputs into a large one, and so isn't where that began.
+    let only_amplifies = |(place, inputs): &(usize, f64)| {
+        *inputs > measure.noise()
+            && pairing.nodes(&pairing.pairs[*place].members, 0).any(|node| node.element_type == "i32")
+    };
+    let compared: Vec<(usize, f64)> =
+        compared.map(|place| (place, of_inputs(place))).filter(|pair| !only_amplifies(pair)).collect();
     let earliness = |place: &usize| pairing.nodes(&pairing.pairs[*place].members, 0).map(|node| node.order).min();
     QUIETER.into_iter().find_map(|quieter| {
         let gain = |(place, inputs): &(usize, f64)| carried[*place] / (inputs + measure.noise() / quieter);

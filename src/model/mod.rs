@@ -31,5 +31,5 @@ pub use families::families;
 pub use gguf::{Header, Tensor, Value};
 pub use recipe::Recipe;
 pub use tensor_type::{TensorType, WeightType};
-pub use tokenizer::PRE_TOKENIZERS;
+pub use tokenizer::{PRE_TOKENIZERS, SENTENCEPIECE};
 pub use twin::Twin;

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use super::{Header, Value};
 
 /// Stands for llama.cpp's SentencePiece tokenizer, which has no pre-tokenizer.
-pub(super) const SENTENCEPIECE: &str = "sentencepiece";
+pub const SENTENCEPIECE: &str = "sentencepiece";
 
 /// The plainest comes first. Names that only recent builds know are left out, since older ones refuse the model.
 pub const PRE_TOKENIZERS: &[&str] = &[

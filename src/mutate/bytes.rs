@@ -51,7 +51,13 @@ pub fn arbitrary_case(bytes: &mut Unstructured) -> Case {
         let facts = recipe.facts();
         let models = [0, 1].map(|_| Model::Generated(recipe.clone()));
         let relation = space.relations[random.random_range(0..space.relations.len())];
-        let order = Order { models: &models, facts: &facts, relation, length: Length::ALL[random.random_range(0..4)] };
+        let order = Order {
+            models: &models,
+            facts: &facts,
+            relation,
+            length: Length::ALL[random.random_range(0..4)],
+            loaded: None,
+        };
         let Some(first) = super::draft(&space, order, random) else { continue };
         let second = super::vary(&space, order, &first, random).filter(|_| random.random_bool(0.5));
         let mut case = second.unwrap_or(first);

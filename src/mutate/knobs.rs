@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::numbers::{self, Length};
 use super::{Order, Space};
-use crate::case::{Draw, Knob, Knobs, Model, Relation};
+use crate::case::{Draw, Knob, Knobs, Model, Relation, Scope};
 
 const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
 const LONG_PASS_TOKENS: u32 = 8;
@@ -55,6 +55,15 @@ pub fn vary(space: &Space, order: Order, parent: &Knobs, random: &mut impl Rng) 
         }
     }
     knobs
+}
+
+pub fn keep_loading(loaded: &Knobs, knobs: &mut Knobs) {
+    for &knob in Knob::ALL {
+        let spec = knob.spec();
+        if matches!(spec.scope, Scope::Model | Scope::Process) && matches!(spec.draw, Draw::Sometimes { .. }) {
+            knobs.put(knob, loaded.get(knob));
+        }
+    }
 }
 
 fn sometimes(knob: Knob, knobs: &mut Knobs, random: &mut impl Rng) {
@@ -121,8 +130,8 @@ fn threads(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rng
         true => 1,
         false => cores,
     };
-    knobs.set(Knob::Threads, if random.random_ratio(1, 10) { numbers::threads(cores, random) } else { usual });
-    if random.random_ratio(1, 20) {
+    knobs.set(Knob::Threads, if random.random_ratio(1, 16) { numbers::threads(cores, random) } else { usual });
+    if random.random_ratio(1, 32) {
         knobs.set(Knob::BatchThreads, numbers::threads(cores, random));
     }
 }

@@ -29,6 +29,8 @@ pub struct Order<'a> {
     pub facts: &'a ModelFacts,
     pub relation: Relation,
     pub length: Length,
+    /// Knobs under which the model is loaded already, to be kept where a change would load it again.
+    pub loaded: Option<&'a Knobs>,
 }
 
 /// A fresh case without its texts, or `None` where this draw broke a rule or would show nothing.
@@ -44,7 +46,8 @@ pub fn vary(space: &Space, order: Order, parent: &Case, random: &mut impl Rng) -
     finish(space, order, knobs, random)
 }
 
-fn finish(space: &Space, order: Order, drawn: Knobs, random: &mut impl Rng) -> Option<Case> {
+fn finish(space: &Space, order: Order, mut drawn: Knobs, random: &mut impl Rng) -> Option<Case> {
+    order.loaded.inspect(|loaded| knobs::keep_loading(loaded, &mut drawn));
     let [a, b] = [0, 1].map(|which| Run::new(order.models[which].clone(), space.side(which, &drawn), Text::default()));
     let mut case = Case { a, b, relation: order.relation, expect: space.expect };
     relations::derive(space, order, &mut case, random)?;
@@ -76,7 +79,7 @@ mod tests {
         let recipe = Recipe::new(family, WeightType::Q4_0, 0).unwrap();
         let (facts, model) = (recipe.facts(), Model::Generated(recipe));
         let (models, mut random) = ([model.clone(), model], Random::seed_from_u64(1));
-        let order = |length| Order { models: &models, facts: &facts, relation, length };
+        let order = |length| Order { models: &models, facts: &facts, relation, length, loaded: None };
         Length::ALL.map(order).iter().cycle().take(400).filter_map(|order| draft(space, *order, &mut random)).collect()
     }
 

@@ -6,6 +6,9 @@ use crate::case::{Case, Kind, Knob, Model, Route, Run};
 use crate::error::Result;
 use crate::model::{Recipe, WeightType, families};
 
+/// To F32, to the plainest tokenizer, and to the smallest shape.
+const BOLD_MODEL_STEPS: usize = 3;
+
 pub fn simpler_model(shrinker: &mut Shrinker) -> Result<()> {
     // The earliest family that shows the fault is what makes two findings of one bug alike.
     if let Some(recipe) = shrinker.best.recipe().cloned() {
@@ -74,7 +77,7 @@ fn reset(run: &mut Run, knob: Knob) {
 pub fn strip(shrinker: &mut Shrinker) -> Result<()> {
     let differing = shrinker.best.a.side.knobs.differences(&shrinker.best.b.side.knobs);
     // A user's model may need its threads, and its devices, to run in good time.
-    if let Some(recipe) = shrinker.best.recipe().cloned() {
+    if shrinker.best.recipe().is_some() {
         let shared = || Knob::ALL.iter().copied().filter(|knob| !differing.contains(knob));
         shrinker.attempt(shrinker.best.edited(|run| shared().for_each(|knob| reset(run, knob))))?;
         shrinker.attempt(
@@ -82,14 +85,14 @@ pub fn strip(shrinker: &mut Shrinker) -> Result<()> {
                 .best
                 .edited(|run| [Knob::Threads, Knob::BatchThreads].into_iter().for_each(|knob| reset(run, knob))),
         )?;
-        shrinker.attempt_any(
-            recipe
-                .simpler()
-                .into_iter()
-                .take(2)
-                .map(|simpler| on_model(&shrinker.best, &Model::Generated(simpler)))
-                .collect::<Vec<_>>(),
-        )?;
+        for _ in 0..BOLD_MODEL_STEPS {
+            let boldest = shrinker.best.recipe().map(Recipe::simpler).unwrap_or_default().into_iter().take(2);
+            let candidates: Vec<Case> =
+                boldest.map(|simpler| on_model(&shrinker.best, &Model::Generated(simpler))).collect();
+            if !shrinker.attempt_any(candidates)? {
+                break;
+            }
+        }
     }
     Ok(())
 }

@@ -22,6 +22,7 @@ const RISK: f64 = 0.03;
 const ENOUGH_HITS: u32 = 4;
 /// A step that makes the fault this many times rarer is undone.
 const MUCH_RARER: f64 = 3.0;
+const HIGH_EDGE: u32 = 1000;
 
 /// One run of a candidate in which the fault showed.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,13 +53,24 @@ struct Shrinker<'a> {
     first_share: f64,
     focus: Option<usize>,
     tried: HashSet<u64>,
+    /// Whether every pass has run once.
+    is_settling: bool,
 }
 
 /// `rate` is how often the fault showed in `case`, whose runs must all have `--chunks` set. The oracle hears
 /// of each improvement. Says whether a fixed point was reached in time.
 pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Result<bool> {
     let (size, tried) = (Size::of(&case), HashSet::new());
-    let mut shrinker = Shrinker { oracle, best: case, size, rate, first_share: rate.share(), focus: hit.focus, tried };
+    let mut shrinker = Shrinker {
+        oracle,
+        best: case,
+        size,
+        rate,
+        first_share: rate.share(),
+        focus: hit.focus,
+        tried,
+        is_settling: false,
+    };
     // Passes that make every later run cheaper come first.
     let passes = [
         tokens::drop_preludes,
@@ -77,6 +89,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
     loop {
         let before = shrinker.size.clone();
         passes.iter().try_for_each(|pass| pass(&mut shrinker))?;
+        shrinker.is_settling = true;
         let finished = !shrinker.oracle.is_out_of_time();
         if shrinker.size == before || !finished {
             return Ok(finished);
@@ -144,8 +157,13 @@ impl Shrinker<'_> {
     fn descend(&mut self, least: u32, mut known: u32, make: impl Fn(&Case, u32) -> Vec<Case>) -> Result<()> {
         let mut untried = least;
         let mut stride = 1u32;
+        // Closing in on a high edge is dear. One that an earlier round found is only checked from just below.
+        let mut old_edge = Some(known).filter(|_| self.is_settling && known > HIGH_EDGE);
         while untried < known && !self.oracle.is_out_of_time() {
-            let value = untried.saturating_add(stride - 1).min(untried + (known - untried) / 2);
+            let mut value = untried.saturating_add(stride - 1).min(untried + (known - untried) / 2);
+            if old_edge.take_if(|edge| *edge == known && value > known / 2).is_some() {
+                value = known - 1;
+            }
             if self.attempt_any(make(&self.best, value))? {
                 known = value;
             } else {

@@ -1,0 +1,84 @@
+"""One unaided search, stopped at the first finding that is the bug in hand."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .common import Json, Word, result, start
+
+# A hit in the last moments is saved only once it is confirmed.
+GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    # One build, or two that are compared.
+    bad: list[Path]
+    fixed: list[Path]
+    # Builds hold other bugs too. This gets a finding's `finding.json`, shrunk or not.
+    has_trigger: Callable[[Json], bool]
+    # What must be printed of the finding once it is shrunk.
+    words: list[str]
+    expect: str = "close"
+
+    def sides(self) -> list[Word]:
+        return ["--a", self.bad[0], *(["--b", self.bad[1], "--expect", self.expect] if self.bad[1:] else [])]
+
+    def is_shown_by(self, folder: Path) -> bool:
+        stored = json.loads((folder / "finding.json").read_text())
+        return self.has_trigger(stored) and start("replay", folder, *on(self.fixed)).wait() == 0
+
+
+def on(builds: list[Path]) -> list[Word]:
+    return ["--build-a", builds[0], "--build-b", builds[-1]]
+
+
+def copy_new_findings(out: Path, copies: Path) -> list[Path]:
+    """The search replaces a finding's folder as it shrinks it."""
+    new = []
+    for folder in [path.parent for path in out.glob("[a-z]*/finding.json")]:
+        try:
+            new.append(shutil.copytree(folder, copies / folder.name))
+        except OSError:
+            continue
+    return new
+
+
+def search(bug: Bug, seed: int, limit: int, options: list[Word], work: Path) -> Path | None:
+    out, end = work / "out", time.monotonic() + limit + GRACE_SECONDS
+    fuzzer = start("fuzz", *bug.sides(), *options, "--time", limit, "--seed", seed, "--out", out, "--json")
+    found, is_running = None, True
+    while is_running and not found:
+        time.sleep(0.1)
+        is_running = fuzzer.poll() is None and time.monotonic() < end
+        found = next(filter(bug.is_shown_by, copy_new_findings(out, work / "copies")), None)
+    fuzzer.send_signal(signal.SIGINT)
+    result(fuzzer)
+    return found
+
+
+def shrinks_to_the_bug(bug: Bug, folder: Path, work: Path) -> bool:
+    shrinker = start("shrink", folder, *on(bug.bad), "--out", work / "shrunk", log=subprocess.STDOUT)
+    printed, _ = shrinker.communicate()
+    print(printed, file=sys.stderr)
+    shrunk = [path.parent for path in (work / "shrunk").glob("*/finding.json")]
+    return all(word in printed for word in bug.words) and any(map(bug.is_shown_by, shrunk))
+
+
+def hunt(bug: Bug, seed: int, limit: int, options: list[Word], shrink: bool) -> float | None:
+    """Seconds to the hit. With `shrink`, a hit counts only if its smallest case is still the bug."""
+    with tempfile.TemporaryDirectory() as work:
+        found = search(bug, seed, limit, options, Path(work))
+        seconds: float = json.loads((found / "finding.json").read_text())["origin"]["seconds"] if found else limit + 1
+        counts = found and seconds <= limit and (not shrink or shrinks_to_the_bug(bug, found, Path(work)))
+    outcome = f"{seconds:.1f} s" if counts else "missed" if seconds > limit else "shrank to something else"
+    print(bug.name, *options, f"seed {seed}: {outcome}", file=sys.stderr)
+    return seconds if counts else None
