@@ -16,7 +16,8 @@ const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
 /// A draft usually costs this many times a plain case of its length, and never more than this many times the usual.
 const USUAL_COST_RATIO: f64 = 1.5;
 const MAX_COST_RATIO: f64 = 12.0;
-const MAX_LONG_COST_RATIO: f64 = 2.5;
+const MAX_LONG_COST_RATIO: f64 = 1.5;
+const MAX_PACE: f64 = 8.0;
 /// How much of its worth untrodden ground keeps after each visit.
 const WORTH_KEPT: f64 = 0.7;
 
@@ -24,6 +25,9 @@ const WORTH_KEPT: f64 = 0.7;
 struct Spending {
     seconds: f64,
     cases: u32,
+    /// What `cost` estimated for the cases that ran, and what they took.
+    estimated: f64,
+    measured: f64,
 }
 
 pub struct Budget {
@@ -31,8 +35,7 @@ pub struct Budget {
     reference: ModelFacts,
     has_device: bool,
     spent: [Spending; 5],
-    /// Seconds taken for each second of `cost`'s estimate.
-    pace: f64,
+
     /// The share of recent tiny cases on generated models that reached new ground.
     freshness: f64,
 }
@@ -40,11 +43,12 @@ pub struct Budget {
 impl Budget {
     pub fn new(reference: ModelFacts, has_device: bool, generates_models: bool) -> Budget {
         let freshness = f64::from(u8::from(generates_models));
-        Budget { reference, has_device, spent: Default::default(), pace: 1.0, freshness }
+        Budget { reference, has_device, spent: Default::default(), freshness }
     }
 
-    /// The length whose share of the time would be least overdrawn by one more case.
-    pub fn next_length(&self, lengths: &[Length]) -> Length {
+    /// The length whose share of the time would be least overdrawn by one more case. `next_long` is the estimate of
+    /// the next long one, where that is drawn already.
+    pub fn next_length(&self, lengths: &[Length], next_long: Option<f64>) -> Length {
         let mut shares = DEVICE_SHARES;
         if !self.has_device {
             shares = SHARES;
@@ -55,7 +59,12 @@ impl Budget {
             }
         }
         let drawn = |length: &Length| {
-            (self.spent[*length as usize].seconds + self.expected_seconds(*length)) / shares[*length as usize]
+            let next = match next_long {
+                Some(estimate) if *length == Length::Long => estimate * self.pace(*length),
+                None if *length == Length::Long => 0.0,
+                _ => self.expected_seconds(*length),
+            };
+            (self.spent[*length as usize].seconds + next) / shares[*length as usize]
         };
         lengths.iter().copied().min_by(|x, y| drawn(x).total_cmp(&drawn(y))).unwrap_or(Length::Tiny)
     }
@@ -74,14 +83,20 @@ impl Budget {
         is_in_reach.then(|| (worth * usual / seconds).min(1.0))
     }
 
-    pub fn fits_in(&self, estimate: f64, seconds_left: f64) -> bool {
-        estimate * self.pace <= seconds_left
+    pub fn fits_in(&self, length: Length, estimate: f64, seconds_left: f64) -> bool {
+        estimate * self.pace(length) <= seconds_left
+    }
+
+    /// Seconds taken for each second of `cost`'s estimate, at this length or else the nearest shorter one that has run.
+    fn pace(&self, length: Length) -> f64 {
+        let known = self.spent[..=length as usize].iter().rfind(|spent| spent.estimated > 0.0);
+        known.map_or(1.0, |spent| spent.measured / spent.estimated)
     }
 
     fn expected_seconds(&self, length: Length) -> f64 {
         match self.spent[length as usize] {
-            Spending { cases: 0, .. } => typical_seconds(length, &self.reference) * self.pace,
-            Spending { seconds, cases } => seconds / f64::from(cases),
+            Spending { cases: 0, .. } => typical_seconds(length, &self.reference) * self.pace(length),
+            Spending { seconds, cases, .. } => seconds / f64::from(cases),
         }
     }
 
@@ -92,7 +107,10 @@ impl Budget {
 
     pub fn charge_case(&mut self, length: Length, estimate: f64, seconds: f64) {
         self.charge(length, seconds);
-        self.pace += (seconds / estimate - self.pace).clamp(-self.pace, self.pace) * 0.1;
+        let spent = &mut self.spent[length as usize];
+        // A worker's start or a hang says nothing about the next case.
+        (spent.estimated, spent.measured) =
+            (spent.estimated + estimate, spent.measured + seconds.min(MAX_PACE * estimate));
     }
 
     /// For a turn that gave no case, which must cost something or it would never end.
@@ -114,4 +132,22 @@ fn typical_seconds(length: Length, facts: &ModelFacts) -> f64 {
 fn plain_seconds(chunk: u32, facts: &ModelFacts) -> f64 {
     let side = Side { knobs: Knobs::default().with(Knob::Chunk, chunk).with(Knob::Batch, chunk), ..Side::default() };
     2.0 * cost::seconds(&Run::new(Model::File(Default::default()), side, Text::default()), facts, 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Recipe, WeightType};
+
+    #[test]
+    fn a_dear_long_case_waits_until_its_share_has_paid_for_it() {
+        let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), false, false);
+        let mut others = 0.0;
+        while budget.next_length(&[Length::Tiny, Length::Long], Some(7.0)) == Length::Tiny {
+            budget.charge_case(Length::Tiny, 0.01, 0.02);
+            others += 0.02;
+        }
+        let earned = others * SHARES[Length::Long as usize] / SHARES[Length::Tiny as usize];
+        assert!((earned - 2.0 * 7.0).abs() < 0.1, "{earned}");
+    }
 }

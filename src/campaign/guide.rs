@@ -47,6 +47,13 @@ pub struct Draft {
     pub inherited: Option<Text>,
 }
 
+impl Draft {
+    /// Seconds on one ordinary core.
+    fn estimate(&self) -> f64 {
+        mutate::usual_seconds(&self.case, &self.facts) + 2.0 * cost::tokenizing_seconds(&self.case.a.text)
+    }
+}
+
 /// What a draft is made on.
 #[derive(Clone)]
 struct Subject {
@@ -61,6 +68,8 @@ pub struct Guide<'a> {
     lengths: Vec<Length>,
     families: Vec<String>,
     budget: Budget,
+    /// The next long case.
+    waiting: Option<Draft>,
     current: Option<Subject>,
     cases_on_current: u32,
     /// The family that was drawn last for a long case, and for a run of short ones.
@@ -91,6 +100,7 @@ impl<'a> Guide<'a> {
             lengths: search.space.lengths(search.models.as_ref().is_some_and(|[a, b]| a != b)),
             families: search.families.clone(),
             budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
+            waiting: None,
             current: None,
             cases_on_current: 0,
             turns: [in_turn(search.families.len()); 2],
@@ -110,7 +120,20 @@ impl<'a> Guide<'a> {
 
     /// `None` where no draw gave a case that llama.cpp allows and that could show something.
     pub fn next(&mut self, models: &Models, seconds_left: f64) -> Result<Option<Draft>> {
-        let length = self.next_length();
+        let mut length = self.next_length();
+        if length == Length::Long && self.uses(Guidance::Budget) && self.waiting.is_none() {
+            // Such a case can cost many times the last, so it waits until its length has earned the time.
+            let Some(draft) = self.draft(models, length, seconds_left)? else { return Ok(None) };
+            self.waiting = Some(draft);
+            length = self.next_length();
+        }
+        match self.waiting.take_if(|_| length == Length::Long) {
+            Some(draft) if self.budget.fits_in(length, draft.estimate(), seconds_left) => Ok(Some(draft)),
+            _ => self.draft(models, length, seconds_left),
+        }
+    }
+
+    fn draft(&mut self, models: &Models, length: Length, seconds_left: f64) -> Result<Option<Draft>> {
         // A long case dwarfs the making of its model, so each draft for one gets a model of its own.
         let keeps_model = self.search.models.is_some() || length < Length::Medium;
         // Longer cases are few, and choosing them for rarity would crowd out the settings that people really use.
@@ -165,7 +188,7 @@ impl<'a> Guide<'a> {
         let visits = self.trodden.get(&kernel_ground(&case.b)).copied().unwrap_or(0);
         let chance =
             self.budget.chance(*length, case.chunk_tokens(), seconds, self.uses(Guidance::Novelty).then_some(visits));
-        let chance = chance.filter(|_| self.budget.fits_in(seconds, seconds_left));
+        let chance = chance.filter(|_| self.budget.fits_in(*length, seconds, seconds_left));
         !self.uses(Guidance::Budget) || chance.is_some_and(|chance| self.random.random_bool(chance))
     }
 
@@ -250,8 +273,12 @@ impl<'a> Guide<'a> {
 
     fn appeal(&self, relation: Relation, facts: &ModelFacts) -> f64 {
         let is_tried = self.trodden.contains_key(&relation_ground(relation, facts));
-        let freshness = if is_tried && self.uses(Guidance::Novelty) { TRIED_RELATION } else { 1.0 };
-        reach(relation) * freshness * self.promise(Some(relation), &facts.architecture)
+        let weight = match (self.uses(Guidance::Novelty), is_tried) {
+            (true, false) => reach(relation).powi(2),
+            (true, true) => reach(relation) * TRIED_RELATION,
+            (false, _) => reach(relation),
+        };
+        weight * self.promise(Some(relation), &facts.architecture)
     }
 
     fn pick(&mut self, weights: &[f64]) -> usize {
@@ -266,7 +293,7 @@ impl<'a> Guide<'a> {
 
     fn next_length(&mut self) -> Length {
         match self.uses(Guidance::Budget) {
-            true => self.budget.next_length(&self.lengths),
+            true => self.budget.next_length(&self.lengths, self.waiting.as_ref().map(Draft::estimate)),
             false => *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny),
         }
     }
@@ -283,7 +310,7 @@ impl<'a> Guide<'a> {
     /// Takes in a case that has run, and says whether it joined the pool.
     pub fn learn(&mut self, draft: &Draft, comparison: &Comparison, measured_seconds: f64) -> bool {
         let Draft { case, facts, length, .. } = draft;
-        let usual = mutate::usual_seconds(case, facts) + 2.0 * cost::tokenizing_seconds(&case.a.text);
+        let usual = draft.estimate();
         let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
         self.budget.charge_case(*length, usual, seconds);
 
@@ -347,7 +374,8 @@ impl<'a> Guide<'a> {
 /// Some relations set nearly all of a build's work against other code or another past, and the rest one feature.
 fn reach(relation: Relation) -> f64 {
     match relation {
-        Relation::History | Relation::Ubatch | Relation::Threads | Relation::Device | Relation::CudaGraphs => 2.0,
+        Relation::Ubatch | Relation::Threads | Relation::Device => 3.0,
+        Relation::History | Relation::CudaGraphs => 2.0,
         _ => 1.0,
     }
 }

@@ -25,7 +25,7 @@ const MAX_FRUITLESS: u32 = 400;
 /// On a user's model every draw loads it, so a failure counts for this many.
 const USER_MODEL_FAILURE: u32 = 40;
 /// While the search goes on, work on findings gets one share of this many of a job's time.
-const SHARES: u32 = 3;
+const SHARES: u32 = 5;
 /// Shrinking and explaining a failure take about this many times as long as confirming it.
 const SHRINK_OVER_CONFIRM: u32 = 10;
 const LAST_MOMENTS: Duration = Duration::from_secs(5);

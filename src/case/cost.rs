@@ -12,7 +12,14 @@ const SECONDS_PER_CONTEXT: f64 = 2e-3;
 /// For the run itself, without its prelude.
 pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
     let (knobs, batching) = (&run.side.knobs, run.batching());
-    let tokens = f64::from(batching.chunk) * chunks as f64;
+    // The other sequence is decoded too, up to a chunk's length, and attention may span both.
+    let sequences = match run.route {
+        Route::Interleave { size, beside } => 1.0 + (f64::from(beside) / f64::from(size.max(1))).min(1.0),
+        _ => 1.0,
+    };
+    let tokens = f64::from(batching.chunk) * chunks as f64 * sequences;
+    let sharing =
+        if knobs.is(Knob::UnifiedCache, "on") { sequences * f64::from(batching.busy_sequences()) } else { 1.0 };
     let smallest_call = match &run.route {
         Route::Pieces { sizes } => sizes.iter().sum::<u32>() / sizes.len().max(1) as u32,
         Route::Interleave { size, .. } => *size,
@@ -20,7 +27,7 @@ pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
         _ => batching.batch,
     };
     let passes = (tokens / f64::from(batching.ubatch.min(smallest_call).max(1))).ceil();
-    let cells = f64::from(batching.chunk.max(256)) * f64::from(u8::from(model.has_attention));
+    let cells = (f64::from(batching.chunk) * sharing).max(256.0) * f64::from(u8::from(model.has_attention));
     let heads_width = model.width.max(2 * model.head_size_k * model.heads_per_kv_head);
     // Such attention goes row by row, and not in tiles.
     let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(smallest_call) < 32;

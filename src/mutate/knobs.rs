@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::numbers::{self, Length};
 use super::{Order, Space};
-use crate::case::{Draw, Knob, Knobs, Model, Relation, Scope};
+use crate::case::{Draw, Expect, Knob, Knobs, Model, Relation, Scope};
 
 const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
 const LONG_PASS_TOKENS: u32 = 8;
@@ -87,6 +87,10 @@ fn batching(space: &Space, order: Order, knobs: &mut Knobs, random: &mut impl Rn
     let least =
         if order.length == Length::Long && random.random_ratio(1, 3) { least.max(most - most / 4) } else { least };
     let mut chunk = numbers::boundary(least, most, random);
+    // A fault needs some tokens to grow out of the noise, and a few more cost next to nothing.
+    if order.length == Length::Tiny && order.relation.expect() == Expect::Close {
+        chunk = chunk.max(numbers::boundary(least, most, random));
+    }
     let ubatch = space
         .pin(Knob::Ubatch)
         .unwrap_or_else(|| if random.random_ratio(1, 4) { 512 } else { numbers::ubatch(chunk, random) });

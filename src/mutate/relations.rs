@@ -3,7 +3,7 @@
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::{Order, Space, knobs, numbers};
+use super::{Length, Order, Space, knobs, numbers};
 use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Relation, Route, Text};
 
 /// Starts from two equal runs. `None` means that the relation says nothing about this draw.
@@ -23,6 +23,8 @@ pub fn derive(space: &Space, order: Order, case: &mut Case, random: &mut impl Rn
             b.set(Knob::Threads, numbers::threads(space.abilities.cores, random));
             b.unset(Knob::BatchThreads);
         }
+        // Sizes above one mostly share their code, and so their faults.
+        Relation::Ubatch if order.length < Length::Medium && random.random_ratio(1, 3) => b.set(Knob::Ubatch, 1),
         Relation::Ubatch => b.put(Knob::Ubatch, Some(&numbers::ubatch(batching.largest_call(), random).to_string())),
         Relation::Sequences => a.set(Knob::Batch, chunk),
         Relation::CacheType => {
@@ -60,6 +62,8 @@ pub fn derive(space: &Space, order: Order, case: &mut Case, random: &mut impl Rn
             a.put(Knob::CudaDevices, b.get(Knob::CudaDevices));
             a.set(Knob::SplitMode, "none");
         }
+        // Both sides would make the same passes.
+        Relation::Irregular | Relation::Stepwise if batching.ubatch == 1 => return None,
         Relation::Irregular => {
             let sizes =
                 (0..random.random_range(2..=4u32)).map(|_| numbers::ubatch(batch.min(chunk - 1), random)).collect();
