@@ -1,5 +1,6 @@
 //! Shares a job's time out among chunk lengths, and says which drafts cost too much.
 
+use super::guide::Draft;
 use crate::case::{Knob, Knobs, Model, Run, Side, Text, cost};
 use crate::model::ModelFacts;
 use crate::mutate::Length;
@@ -17,7 +18,9 @@ const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
 const USUAL_COST_RATIO: f64 = 1.5;
 const MAX_COST_RATIO: f64 = 12.0;
 const MAX_LONG_COST_RATIO: f64 = 1.5;
-const MAX_PACE: f64 = 8.0;
+const MAX_DEVICE_COST_RATIO: f64 = 6.0;
+/// A case that takes over this many times its due, as one that starts a worker or hangs does, counts only as that.
+const MAX_OVERRUN: f64 = 8.0;
 /// How much of its worth untrodden ground keeps after each visit.
 const WORTH_KEPT: f64 = 0.7;
 
@@ -46,6 +49,12 @@ impl Budget {
         Budget { reference, has_device, spent: Default::default(), freshness }
     }
 
+    pub fn estimate(&self, Draft { case, facts, .. }: &Draft) -> f64 {
+        let seconds = if self.has_device { cost::seconds_with_device } else { cost::seconds };
+        let runs = case.runs().map(|run| seconds(run, facts, run.batching().chunks.unwrap_or(1) as usize));
+        runs.sum::<f64>() + 2.0 * cost::tokenizing_seconds(&case.a.text)
+    }
+
     /// The length whose share of the time would be least overdrawn by one more case. `next_long` is the estimate of
     /// the next long one, where that is drawn already.
     pub fn next_length(&self, lengths: &[Length], next_long: Option<f64>) -> Length {
@@ -72,12 +81,13 @@ impl Budget {
     /// The chance with which to take a draft estimated at `seconds`, or `None` if it is out of reach. One that costs ten
     /// times the usual is taken a tenth as often, so that each kind gets like time. A kernel with few `visits` is worth more.
     pub fn chance(&self, length: Length, chunk: u32, seconds: f64, visits: Option<u32>) -> Option<f64> {
-        // A long chunk is held against others as long, or the longest would never be taken, and may cost little more.
+        // On the CPU a long chunk is held against others as long, or the longest would never be taken.
         let (usual, most) = match length {
+            Length::Long if self.has_device => (typical_seconds(length, &self.reference), MAX_DEVICE_COST_RATIO),
             Length::Long => (plain_seconds(chunk, &self.reference), MAX_LONG_COST_RATIO),
             length => (USUAL_COST_RATIO * typical_seconds(length, &self.reference), MAX_COST_RATIO),
         };
-        let most = if self.has_device { MAX_COST_RATIO } else { most };
+
         let worth = 1.0 + visits.map_or(0.0, |visits| MAX_COST_RATIO * WORTH_KEPT.powi(visits.min(100) as i32));
         let is_in_reach = seconds <= most * usual * if length == Length::Long { 1.0 } else { worth.sqrt() };
         is_in_reach.then(|| (worth * usual / seconds).min(1.0))
@@ -106,11 +116,10 @@ impl Budget {
     }
 
     pub fn charge_case(&mut self, length: Length, estimate: f64, seconds: f64) {
+        let seconds = seconds.min(MAX_OVERRUN * estimate * self.pace(length));
         self.charge(length, seconds);
         let spent = &mut self.spent[length as usize];
-        // A worker's start or a hang says nothing about the next case.
-        (spent.estimated, spent.measured) =
-            (spent.estimated + estimate, spent.measured + seconds.min(MAX_PACE * estimate));
+        (spent.estimated, spent.measured) = (spent.estimated + estimate, spent.measured + seconds);
     }
 
     /// For a turn that gave no case, which must cost something or it would never end.
@@ -149,5 +158,13 @@ mod tests {
         }
         let earned = others * SHARES[Length::Long as usize] / SHARES[Length::Tiny as usize];
         assert!((earned - 2.0 * 7.0).abs() < 0.1, "{earned}");
+    }
+
+    #[test]
+    fn one_runaway_case_does_not_keep_its_length_out_for_the_rest_of_a_run() {
+        let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), true, false);
+        budget.charge_case(Length::Long, 0.5, 100.0);
+        (0..100).for_each(|_| budget.charge_case(Length::Tiny, 0.01, 0.01));
+        assert_eq!(budget.next_length(&[Length::Tiny, Length::Long], Some(0.01)), Length::Long);
     }
 }

@@ -8,7 +8,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use super::Search;
 use super::budget::Budget;
 use super::coverage::{ground, kernel_ground, relation_ground};
-use crate::case::{Case, Knob, Knobs, Model, Relation, Text, cost, rules};
+use crate::case::{Case, Knob, Knobs, Model, Relation, Text, rules};
 use crate::engine::Models;
 use crate::error::Result;
 use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
@@ -45,13 +45,6 @@ pub struct Draft {
     pub length: Length,
     /// The text of the case that it was mutated from.
     pub inherited: Option<Text>,
-}
-
-impl Draft {
-    /// Seconds on one ordinary core.
-    fn estimate(&self) -> f64 {
-        mutate::usual_seconds(&self.case, &self.facts) + 2.0 * cost::tokenizing_seconds(&self.case.a.text)
-    }
 }
 
 /// What a draft is made on.
@@ -128,7 +121,7 @@ impl<'a> Guide<'a> {
             length = self.next_length();
         }
         match self.waiting.take_if(|_| length == Length::Long) {
-            Some(draft) if self.budget.fits_in(length, draft.estimate(), seconds_left) => Ok(Some(draft)),
+            Some(draft) if self.budget.fits_in(length, self.budget.estimate(&draft), seconds_left) => Ok(Some(draft)),
             _ => self.draft(models, length, seconds_left),
         }
     }
@@ -154,13 +147,13 @@ impl<'a> Guide<'a> {
                 None => mutate::draft(&self.search.space, order, &mut self.random),
             };
             let Some(case) = drawn else { continue };
-            let seconds = mutate::usual_seconds(&case, facts);
             let draft = Draft {
                 case,
                 facts: facts.clone(),
                 length,
                 inherited: parent.as_ref().map(|parent| parent.a.text.clone()),
             };
+            let seconds = self.budget.estimate(&draft);
             if self.can_afford(&draft, seconds, seconds_left) {
                 drafts.push(draft);
             } else if cheapest.as_ref().is_none_or(|(least, _)| seconds < *least) {
@@ -293,7 +286,9 @@ impl<'a> Guide<'a> {
 
     fn next_length(&mut self) -> Length {
         match self.uses(Guidance::Budget) {
-            true => self.budget.next_length(&self.lengths, self.waiting.as_ref().map(Draft::estimate)),
+            true => {
+                self.budget.next_length(&self.lengths, self.waiting.as_ref().map(|draft| self.budget.estimate(draft)))
+            }
             false => *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny),
         }
     }
@@ -310,7 +305,7 @@ impl<'a> Guide<'a> {
     /// Takes in a case that has run, and says whether it joined the pool.
     pub fn learn(&mut self, draft: &Draft, comparison: &Comparison, measured_seconds: f64) -> bool {
         let Draft { case, facts, length, .. } = draft;
-        let usual = draft.estimate();
+        let usual = self.budget.estimate(draft);
         let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
         self.budget.charge_case(*length, usual, seconds);
 

@@ -8,9 +8,39 @@ const SECONDS_PER_LAYER_PASS: f64 = 4e-5;
 /// Every operation ends at a barrier, which costs each extra thread a sleep and a wake.
 const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
+const DEVICE_SPEEDUP: f64 = 50.0;
+const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 1.5e-4;
 
 /// For the run itself, without its prelude.
 pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
+    let (multiplies, layer_passes) = work(run, model, chunks);
+    let threads = f64::from(run.side.knobs.threads().max(run.side.knobs.batch_threads()) - 1);
+    let per_layer_pass = SECONDS_PER_LAYER_PASS + threads * SECONDS_PER_THREAD_LAYER_PASS;
+    SECONDS_PER_CONTEXT + multiplies * SECONDS_PER_MULTIPLY + layer_passes * per_layer_pass
+}
+
+/// The same for a build with a device, which pays mostly by the pass unless it leaves attention to the CPU.
+pub fn seconds_with_device(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
+    let knobs = &run.side.knobs;
+    // Backends compile flash attention for the usual heads and caches only.
+    let is_usual = [model.head_size_k, model.head_size_v].iter().all(|size| size.is_multiple_of(64))
+        && knobs.get(Knob::CacheK) == knobs.get(Knob::CacheV)
+        && matches!(knobs.get(Knob::CacheK), Some("f16" | "f32" | "bf16" | "q8_0" | "q4_0"));
+    let needs_cpu = knobs.is(Knob::Devices, "none")
+        || knobs.is(Knob::NoCacheOffload, "on")
+        || knobs.count(Knob::GpuLayers).is_some_and(|layers| layers <= model.layers)
+        || (model.has_attention && !is_usual && !knobs.is(Knob::FlashAttention, "off"));
+    let (multiplies, layer_passes) = work(run, model, chunks);
+    let computing = if needs_cpu {
+        seconds(run, model, chunks)
+    } else {
+        SECONDS_PER_CONTEXT + multiplies * SECONDS_PER_MULTIPLY / DEVICE_SPEEDUP
+    };
+    computing + layer_passes * DEVICE_SECONDS_PER_LAYER_PASS
+}
+
+/// Multiplications, and passes through a layer.
+fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
     let (knobs, batching) = (&run.side.knobs, run.batching());
     // The other sequence is decoded too, up to a chunk's length, and attention may span both.
     let sequences = match run.route {
@@ -28,13 +58,11 @@ pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
     };
     let passes = (tokens / f64::from(batching.ubatch.min(smallest_call).max(1))).ceil();
     let cells = (f64::from(batching.chunk) * sharing).max(256.0) * f64::from(u8::from(model.has_attention));
-    let heads_width = model.width.max(2 * model.head_size_k * model.heads_per_kv_head);
+    let heads_width = (f64::from(model.head_size_k) + f64::from(model.head_size_v)) * f64::from(model.heads);
     // Such attention goes row by row, and not in tiles.
     let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(smallest_call) < 32;
-    let attention = f64::from(model.layers) * cells * f64::from(heads_width) * if is_untiled { 2.0 } else { 1.0 };
-    let threads = f64::from(knobs.threads().max(knobs.batch_threads()) - 1);
-    let per_pass = f64::from(model.layers) * (SECONDS_PER_LAYER_PASS + threads * SECONDS_PER_THREAD_LAYER_PASS);
-    SECONDS_PER_CONTEXT + tokens * (model.parameters as f64 + attention) * SECONDS_PER_MULTIPLY + passes * per_pass
+    let attention = f64::from(model.layers) * cells * heads_width * if is_untiled { 2.0 } else { 1.0 };
+    (tokens * (model.parameters as f64 + attention), passes * f64::from(model.layers))
 }
 
 /// Allows for pre-tokenizers whose time grows with the square of a word's length.

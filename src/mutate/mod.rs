@@ -16,7 +16,7 @@ pub use relations::add_texts;
 pub use space::{Abilities, Space};
 pub use text::{SEEDS, Texts};
 
-use crate::case::{Case, Knobs, Model, Relation, Run, Text, cost, rules};
+use crate::case::{Case, Knobs, Model, Relation, Run, Text, rules};
 use crate::model::ModelFacts;
 
 /// The same seed gives the same numbers on every machine.
@@ -59,11 +59,6 @@ fn finish(space: &Space, order: Order, mut drawn: Knobs, random: &mut impl Rng) 
 /// Such a model mostly runs on one thread, and jobs fill the cores instead.
 pub fn is_small(model: &ModelFacts) -> bool {
     model.bytes < 1 << 30
-}
-
-/// Seconds that the case's runs should take on one ordinary core.
-pub fn usual_seconds(case: &Case, facts: &ModelFacts) -> f64 {
-    case.runs().map(|run| cost::seconds(run, facts, run.batching().chunks.unwrap_or(1) as usize)).sum()
 }
 
 #[cfg(test)]
