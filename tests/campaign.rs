@@ -111,6 +111,16 @@ fn shrink_takes_the_arguments_of_compare_and_ships_a_twin() {
 }
 
 #[test]
+fn shrink_starts_from_the_first_chunks_at_fault_unless_they_are_given() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f32");
+    sandbox.run("model new llama --seed 1 -o other.gguf").exits(0);
+    let line = format!("shrink -f prose.txt --a '-m {model}' --b '-m other.gguf' --expect close -- -c 16 -b 16");
+    assert!(sandbox.run(&line).exits(1).stderr.contains("--chunks 1 of "));
+    assert!(!sandbox.run(&format!("{line} --chunks 9")).exits(1).stderr.contains("is enough for"));
+}
+
+#[test]
 fn a_case_that_meets_its_expectation_has_nothing_to_shrink() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("llama", "f32");

@@ -69,3 +69,24 @@ fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
 pub fn tokenizing_seconds(text: &[u8]) -> f64 {
     text.len() as f64 * 2e-6
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::case::{Model, Side, Text};
+    use crate::model::{Recipe, WeightType};
+
+    #[test]
+    fn a_device_makes_a_long_chunk_cheap_only_where_it_does_the_attention() {
+        let recipe = Recipe::new("llama", WeightType::F32, 0).unwrap();
+        let share_of_cpu_time = |flags: &str| {
+            let side = Side::parse(&format!("-c 8192 -b 8192 -t 1 {flags}")).unwrap().side;
+            let run = Run::new(Model::Generated(recipe.clone()), side, Text::default());
+            seconds_with_device(&run, &recipe.facts(), 1) / seconds(&run, &recipe.facts(), 1)
+        };
+        assert!(share_of_cpu_time("-fa off -ngl 99") < 0.1);
+        for flags in ["-fa on", "-fa off -dev none", "-fa off -nkvo", "-fa off -ngl 1"] {
+            assert!(share_of_cpu_time(flags) >= 1.0, "{flags}");
+        }
+    }
+}

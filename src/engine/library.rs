@@ -78,6 +78,7 @@ impl LibraryEngine {
         let is_work = matches!(stage, Stage::Tokenize | Stage::Decode);
         let allowance = match (compiles_kernels, self.patience) {
             (Some(false) | None, Patience::Least) if is_work => Allowance::HASTY,
+            _ if stage == Stage::Tokenize => Allowance::CPU,
             (Some(false), Patience::Search) if is_work && self.build.has_decoded() => Allowance::WARM_DEVICE,
             (Some(false), _) if self.build.has_decoded() => Allowance::WARM_DEVICE_FINAL,
             (has_gpu, _) => Allowance::usual(has_gpu.is_some()),

@@ -110,6 +110,28 @@ mod tests {
         assert!(!cases.is_empty() && cases.iter().all(|case| case.a.batching().largest_call() > 64));
     }
 
+    #[test]
+    fn a_loaded_model_is_not_loaded_again_for_a_drawn_knob() {
+        let recipe = Recipe::new("llama", WeightType::Q4_0, 0).unwrap();
+        let (facts, model) = (recipe.facts(), Model::Generated(recipe));
+        let (models, loaded) = ([model.clone(), model], Knobs::default().with(Knob::NoRepack, "on"));
+        let order = Order {
+            models: &models,
+            facts: &facts,
+            relation: Relation::Given,
+            length: Length::Tiny,
+            loaded: Some(&loaded),
+        };
+        let (space, mut random) = (given("-t 1", "-t 2"), Random::seed_from_u64(1));
+        let cases: Vec<Case> = (0..300).filter_map(|_| draft(&space, order, &mut random)).collect();
+        assert!(cases.len() > 100);
+        assert!(
+            cases
+                .iter()
+                .all(|case| case.a.side.knobs.is(Knob::NoRepack, "on") && !case.a.side.knobs.is_set(Knob::NoMmap))
+        );
+    }
+
     proptest! {
         #![proptest_config(crate::seeded_properties(600))]
 

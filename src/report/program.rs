@@ -46,7 +46,7 @@ fn evidence(finding: &Finding) -> (&Evidence, Variant) {
 /// The command that compiles it.
 fn compile_command(output: &str, prefix: &str) -> String {
     format!(
-        "cc repro.c -o {output} -I {prefix}/include -L {prefix}/lib -Wl,-rpath,{prefix}/lib -lllama -lggml -lggml-base"
+        "cc repro.c -o {output} -I {prefix}/include -L {prefix}/lib -Wl,-rpath,{prefix}/lib -lllama -lggml -lggml-base -ldl"
     )
 }
 

@@ -77,6 +77,18 @@ fn a_fault_with_thresholds_is_shrunk_to_them() {
 }
 
 #[test]
+fn a_high_edge_is_closed_in_on_once() {
+    let sizes = "-c 8000 -b 8000 --chunks 1";
+    let mut passes_near_the_edge = 0;
+    let small = shrunk(case(sizes, sizes, plain_text(9000)), STEADY, |case| {
+        passes_near_the_edge += u32::from((4200..4750).contains(&case.chunk_tokens()) && case.a.text.len() < 5000);
+        when(case.chunk_tokens() > 4750)
+    });
+    // The text is cut to the edge after the first round.
+    assert_eq!((small.chunk_tokens(), passes_near_the_edge), (4751, 0));
+}
+
+#[test]
 fn a_fault_on_one_token_keeps_that_token_alone() {
     let mut text = odd_text().to_vec();
     text[3 * 900 + 700] = b'@';

@@ -48,6 +48,8 @@ fn the_qwen3next_bug_shows_on_the_bad_build_and_not_on_the_fixed_one() {
     for (number, code) in [(7880, 1), (8224, 0), (6441, 125)] {
         assert_both_exit(code, &finding, &[&build(number)], &sandbox.path("model.gguf"));
     }
+    // People pass this where a GPU's driver is missing, and with it the linker fails on a weak symbol of libggml.
+    finding.compile(Path::new(&bad), &["-lllama", "-lggml", "-lggml-base", "-ldl", "-Wl,--allow-shlib-undefined"]);
 }
 
 #[test]

@@ -72,6 +72,19 @@ fn a_hang_is_a_verdict_and_running_out_of_memory_is_none() {
     assert!(compare("oom").exits(125).stderr.contains("out of memory"));
 }
 
+/// The whole call would be allowed some minutes.
+#[test]
+fn a_hang_in_a_long_call_is_told_within_the_limit_of_one_pass() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f32");
+    std::fs::write(sandbox.path("long.txt"), "x".repeat(4096)).unwrap();
+    let sides = format!("--a {} --b {}", planted(&sandbox, "spin"), build(9222));
+    let result =
+        sandbox.run(&format!("compare -m {model} -f long.txt {sides} --json -- -c 4096 -b 4096 -ub 4 -t 1 -fa off"));
+    let message = result.exits(1).json()["a"]["failure"]["message"].to_string();
+    assert!((10..20).any(|seconds| message.contains(&format!("still running after {seconds} s"))), "{message}");
+}
+
 #[test]
 fn the_rwkv7_bug_is_found_on_a_generated_model_in_a_small_finding() {
     let sandbox = Sandbox::new();

@@ -12,7 +12,7 @@
 
 #include "llama.h"
 
-enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, OOM };
+enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM };
 static const enum fault planted = FAULT;
 
 enum {
@@ -213,6 +213,7 @@ int32_t llama_decode(struct llama_context *context, llama_batch batch) {
     }
 
     int32_t status = real_decode(context, batch);
+    for (volatile bool forever = planted == SPIN; forever;) {}
     if (status == 0 && batch.token) spoil_logits(state, &batch, held);
     return status;
 }

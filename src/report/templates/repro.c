@@ -19,6 +19,7 @@ int main(void) {
 }
 {% else %}
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -41,7 +42,6 @@ int main(void) {
 #define use_mmap load_mode /* its name in older builds */
 {% endif %}
 #include "llama.h"
-#pragma weak ggml_backend_load_all /* only some builds need it */
 
 enum { NO_FAULT = 0, FAULT = 1, REFUSED = 3, CANNOT_TELL = 125, RESULT_FILE = 9 };
 {% if decodes %}
@@ -459,7 +459,8 @@ int main(int argc, char **argv) {
     if (side) {
         model_paths = argv + 1;
         if (!getenv("VERBOSE")) llama_log_set(log_errors, NULL);
-        if (ggml_backend_load_all) ggml_backend_load_all();
+        void (*load_backends)(void) = dlsym(RTLD_DEFAULT, "ggml_backend_load_all"); /* only some builds need it */
+        if (load_backends) load_backends();
         llama_backend_init();
         *side == 'a' ? side_a() : side_b();
         save(&header, sizeof header, 0);
