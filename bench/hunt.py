@@ -30,7 +30,9 @@ class Bug:
     expect: str = "close"
 
     def sides(self) -> list[Word]:
-        return ["--a", self.bad[0], *(["--b", self.bad[1], "--expect", self.expect] if self.bad[1:] else [])]
+        if len(self.bad) == 1:
+            return ["--a", self.bad[0]]
+        return ["--a", self.bad[0], "--b", self.bad[1], "--expect", self.expect]
 
     def is_shown_by(self, folder: Path) -> bool:
         stored = json.loads((folder / "finding.json").read_text())

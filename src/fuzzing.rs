@@ -5,14 +5,14 @@ use std::sync::{Arc, LazyLock};
 
 use arbitrary::Unstructured;
 
-use crate::case::{Case, Run, Side, cost, fingerprint, rules};
+use crate::case::{Case, Side, cost, fingerprint, rules};
 use crate::engine::protocol::{self, Request, Response};
 use crate::engine::tool::output::{self, Printed, Saved};
 use crate::engine::{EngineChoice, Failure, FailureKind, Setup};
-use crate::error::Result;
 use crate::lab::Rate;
 use crate::model::{Header, ModelFacts, Twin};
-use crate::shrink::{self, Hit, Oracle, Size};
+use crate::shrink::made_up::Fault;
+use crate::shrink::{self, Hit};
 use crate::store::{LoadOptions, Stored};
 use crate::{cli, mutate};
 
@@ -112,46 +112,6 @@ pub fn protocol(bytes: &[u8]) {
     }
 }
 
-/// A made-up fault: the case must keep some tokens, and beyond that it shows in an arbitrary share of all cases.
-struct Scattered {
-    least_tokens: u32,
-    share: u8,
-    runs: u32,
-    steps: Vec<Case>,
-}
-
-impl Scattered {
-    fn shows(&self, case: &Case) -> bool {
-        let is_runnable = |run: &Run| {
-            let batching = run.batching();
-            run.text.len() as u64 >= batching.tokens() && run.route.fits(batching.chunk, batching.batch)
-        };
-        case.runs().all(is_runnable)
-            && case.chunk_tokens() >= self.least_tokens
-            && fingerprint(case) as u8 >= self.share
-    }
-}
-
-impl Oracle for Scattered {
-    fn run(&mut self, case: &mut Case) -> Result<Option<Hit>> {
-        self.runs += 1;
-        Ok(self.shows(case).then(|| Hit { focus: Some(fingerprint(case) as usize % case.a.text.len()) }))
-    }
-
-    fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
-        Ok((1..=run.text.len()).collect())
-    }
-
-    fn improved(&mut self, case: &Case, _: Rate) -> Result<()> {
-        self.steps.push(case.clone());
-        Ok(())
-    }
-
-    fn is_out_of_time(&self) -> bool {
-        self.runs >= SHRINK_RUNS
-    }
-}
-
 /// The mutator must give a valid case, and the shrinker must never grow it or lose its fault.
 pub fn search(bytes: &[u8]) {
     let mut bytes = Unstructured::new(bytes);
@@ -162,11 +122,13 @@ pub fn search(bytes: &[u8]) {
         let facts = SETUP.models.facts(&run.model).expect("a generated model");
         assert_eq!(rules::refusal(run, &facts, 256), None);
     }
-    let mut fault = Scattered { least_tokens: least_tokens.into(), share, runs: 0, steps: vec![case.clone()] };
+    // The case must keep some tokens, and beyond that the fault shows in an arbitrary share of all cases.
+    let shows = |case: &Case| case.chunk_tokens() >= least_tokens.into() && fingerprint(case) as u8 >= share;
+    let hit = |case: &Case| shows(case).then(|| Hit { focus: Some(fingerprint(case) as usize % case.a.text.len()) });
+    let mut fault = Fault::new(&case, SHRINK_RUNS, hit);
     shrink::shrink(case.clone(), Rate { hits: 5, runs: 5 }, Hit::default(), &mut fault)
         .expect("an oracle that never fails");
-    let mut shrunk = fault.steps[fault.steps.len() - 1].clone();
-    assert!(fault.steps.iter().map(Size::of).is_sorted_by(|earlier, later| earlier > later));
-    assert!(shrunk == case || fault.shows(&shrunk));
+    let mut shrunk = fault.smallest();
+    assert!(shrunk == case || shows(&shrunk));
     assert!(rules::align(&mut shrunk));
 }

@@ -1,6 +1,8 @@
 //! Makes a case smaller for as long as its fault shows. It does no I/O: an [`Oracle`] runs the candidates.
 
 mod knobs;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod made_up;
 mod size;
 mod text;
 mod tokens;

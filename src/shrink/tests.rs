@@ -1,50 +1,22 @@
-//! The shrinker against made-up faults, on a tokenizer that makes a token of each byte.
+//! The shrinker against made-up faults.
 
 use proptest::prelude::*;
 use rand::{Rng, SeedableRng};
 
+use super::made_up::Fault;
 use super::text::plain_text;
 use super::*;
 use crate::case::{Expect, Knob, Model, Relation, Side, Text};
 use crate::model::{Recipe, WeightType};
 use crate::mutate::{Random, arbitrary_case};
 
-struct Fault<F> {
-    shows: F,
-    steps: Vec<Case>,
-}
-
-impl<F: FnMut(&Case) -> Option<Hit>> Oracle for Fault<F> {
-    fn run(&mut self, case: &mut Case) -> Result<Option<Hit>> {
-        let runnable = case.runs().all(|run| {
-            let batching = run.batching();
-            run.text.len() as u64 >= batching.tokens() && run.route.fits(batching.chunk, batching.batch)
-        });
-        Ok(if runnable { (self.shows)(case) } else { None })
-    }
-
-    fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
-        Ok((1..=run.text.len()).collect())
-    }
-
-    fn improved(&mut self, case: &Case, _: Rate) -> Result<()> {
-        self.steps.push(case.clone());
-        Ok(())
-    }
-
-    fn is_out_of_time(&self) -> bool {
-        false
-    }
-}
-
 const STEADY: Rate = Rate { hits: 5, runs: 5 };
 
 fn shrunk(case: Case, rate: Rate, mut shows: impl FnMut(&Case) -> Option<Hit>) -> Case {
     let hit = shows(&case).unwrap_or_default();
-    let mut fault = Fault { shows, steps: vec![case.clone()] };
+    let mut fault = Fault::new(&case, u32::MAX, shows);
     assert!(shrink(case, rate, hit, &mut fault).unwrap());
-    assert!(fault.steps.iter().map(Size::of).is_sorted_by(|earlier, later| earlier > later), "a step grew the case");
-    fault.steps.pop().unwrap()
+    fault.smallest()
 }
 
 fn when(condition: bool) -> Option<Hit> {

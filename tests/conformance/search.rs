@@ -86,6 +86,19 @@ fn a_hang_in_a_long_call_is_told_within_the_limit_of_one_pass() {
 }
 
 #[test]
+fn the_first_round_of_an_unaided_search_finds_two_silent_bugs_and_tells_them_apart() {
+    let sandbox = Sandbox::new();
+    let line = format!("fuzz --a {} --runs 150 --seed 1 -j 1 --shrink-time 1s --json", build(7880));
+    let result = sandbox.run(&line).exits(1).json();
+    for (family, status_on_8224) in [("qwen3next", 0), ("rwkv7", 1)] {
+        let is_its = |finding: &&Value| finding["verdict"] == "wrong" && finding["cause"].to_string().contains(family);
+        let finding = result["findings"].as_array().unwrap().iter().find(is_its);
+        let path = finding.unwrap_or_else(|| panic!("no {family} in {result}"))["path"].as_str().unwrap();
+        sandbox.run(&format!("replay {path} --build {}", build(8224))).exits(status_on_8224);
+    }
+}
+
+#[test]
 fn the_rwkv7_bug_is_found_on_a_generated_model_in_a_small_finding() {
     let sandbox = Sandbox::new();
     let (finding, printed) =
