@@ -10,14 +10,16 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, meaning in [
         ("bugs", "time to find real bugs of old builds, with no hint"),
-        ("guidance", "the same with parts of the guidance turned off"),
+        ("guidance", "the same, from uniform sampling to all of the guidance"),
         ("planted", "time to find planted faults, and what they shrink to"),
     ]:
         command = commands.add_parser(name, help=meaning)
         command.add_argument("--seeds", type=int, default=5)
         command.add_argument("--limit", type=int, default=120, help="seconds of search in a run")
         command.add_argument("--only", nargs="+", help="names of bugs or faults")
-    commands.choices["guidance"].add_argument("--without", nargs="+", default=bugs.ABLATIONS, help="PART,... each")
+    commands.choices["guidance"].add_argument(
+        "--searches", nargs="+", choices=bugs.SEARCHES, default=list(bugs.SEARCHES)
+    )
     command = commands.add_parser("alarms", help="false alarms on the built-in llama.cpp")
     command.add_argument("--generated", type=int, default=20_000, help="comparisons on generated models")
     command.add_argument("--real", type=int, default=200, help="comparisons on SmolLM2 Q4_K_M")
@@ -33,7 +35,7 @@ def main() -> int:
         case "bugs":
             return bugs.real(given.seeds, given.limit, given.only)
         case "guidance":
-            return bugs.guidance(given.seeds, given.limit, given.only, given.without)
+            return bugs.guidance(given.seeds, given.limit, given.only, given.searches)
         case "planted":
             return bugs.planted(given.seeds, given.limit, given.only)
         case "alarms":

@@ -8,8 +8,14 @@ from pathlib import Path
 from .common import REPOSITORY, Json, Word, build, heading, row
 from .hunt import Bug, hunt
 
-EVERYTHING = "budget,novelty,pool,steer"
-ABLATIONS = [EVERYTHING, *EVERYTHING.split(",")]
+# Each search has one part of the guidance more than the last. These are the parts that it does without.
+SEARCHES = {
+    "uniform": "budget,novelty,pool,steer",
+    "budget": "novelty,pool,steer",
+    "novelty": "pool,steer",
+    "pool": "steer",
+    "guided": "",
+}
 # What each planted fault must shrink to.
 THRESHOLDS = {
     "drift": ["rounding: ", " -c 3 "],
@@ -85,12 +91,11 @@ def real(seeds: int, limit: int, only: list[str] | None) -> int:
     return find_and_shrink(real_bugs(only), seeds, limit)
 
 
-def guidance(seeds: int, limit: int, only: list[str] | None, without: list[str]) -> int:
-    variants: dict[str, list[Word]] = {"Guided": []}
-    variants |= {"Uniform" if parts == EVERYTHING else f"Without {parts}": ["--without", parts] for parts in without}
+def guidance(seeds: int, limit: int, only: list[str] | None, searches: list[str]) -> int:
     bugs = real_bugs(only)
     heading("Search", *(bug.name for bug in bugs), "Found", "Geometric mean, a miss counting as the limit")
-    for name, options in variants.items():
+    for name in searches:
+        options: list[Word] = ["--without", SEARCHES[name]] if SEARCHES[name] else []
         found = [hunts(bug, seeds, limit, options, shrink=False) for bug in bugs]
         every = [seconds for times in found for seconds in times]
         mean = statistics.geometric_mean(seconds or limit for seconds in every)

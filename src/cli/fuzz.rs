@@ -89,9 +89,13 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
     }
     let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expect.unwrap_or(Expect::Identical));
-    let pinned_chunk = sides[0].knobs.own_count(Knob::Chunk);
-    if let Some(chunk) = pinned_chunk.filter(|chunk| *chunk > arguments.max_tokens) {
-        bad_input!("-c {chunk} is over --max-tokens {}; raise that", arguments.max_tokens);
+    let [chunk, chunks] = [Knob::Chunk, Knob::Chunks].map(|knob| sides[0].knobs.own_count(knob));
+    let least_tokens = u64::from(chunk.unwrap_or(3)) * u64::from(chunks.unwrap_or(1));
+    if least_tokens > arguments.max_tokens.into() {
+        bad_input!(
+            "-c and --chunks ask for {least_tokens} tokens, over --max-tokens {}; raise that",
+            arguments.max_tokens
+        );
     }
     let mut space = Space::new(sides.clone(), expect, &campaign::abilities(&builds), arguments.max_tokens, chunk_bound);
     if let Some((relation, obstacle)) =
