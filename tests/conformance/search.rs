@@ -11,8 +11,9 @@ fn first_finding(sandbox: &Sandbox, arguments: &str) -> (Value, String) {
     (outcome.json()["findings"][0].clone(), outcome.stderr)
 }
 
-/// Build 9222 has real bugs too, which these families and relations stay clear of.
+/// Build 9222 has real bugs too, in other families, in the `shift` route, and in the tokenizers that `repeat` tries.
 const PLAIN: &str = "--family llama --seed 1 --runs 3000";
+const SOUND_RELATIONS: &str = "--vary history,future,sync,threads,ubatch,sequences,flash-attention,stepwise";
 
 #[test]
 fn a_last_bit_drift_on_rare_tokens_is_shrunk_to_one_such_token() {
@@ -25,7 +26,8 @@ fn a_last_bit_drift_on_rare_tokens_is_shrunk_to_one_such_token() {
 #[test]
 fn wrong_logits_past_the_first_ubatch_are_shrunk_to_the_second_token() {
     let sandbox = Sandbox::new();
-    let (finding, printed) = first_finding(&sandbox, &format!("--a {} {PLAIN}", planted(&sandbox, "ubatch")));
+    let (finding, printed) =
+        first_finding(&sandbox, &format!("--a {} {SOUND_RELATIONS} {PLAIN}", planted(&sandbox, "ubatch")));
     assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"wrong".into(), &3.into()), "{printed}");
     assert!(printed.contains("-ub 1 "), "{printed}");
 }
@@ -33,7 +35,8 @@ fn wrong_logits_past_the_first_ubatch_are_shrunk_to_the_second_token() {
 #[test]
 fn garbage_from_eight_threads_is_shrunk_to_eight_threads() {
     let sandbox = Sandbox::new();
-    let (finding, printed) = first_finding(&sandbox, &format!("--a {} {PLAIN}", planted(&sandbox, "threads")));
+    let (finding, printed) =
+        first_finding(&sandbox, &format!("--a {} {SOUND_RELATIONS} {PLAIN}", planted(&sandbox, "threads")));
     assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"wrong".into(), &3.into()), "{printed}");
     assert!(printed.contains("passes at 7 threads") && printed.contains("fails at 8"), "{printed}");
 }
