@@ -8,13 +8,13 @@ from pathlib import Path
 from .common import REPOSITORY, Json, Word, build, heading, row
 from .hunt import Bug, hunt
 
-# Each search has one part of the guidance more than the last. These are the parts that it does without.
-SEARCHES = {
-    "uniform": "budget,novelty,pool,steer",
-    "budget": "novelty,pool,steer",
-    "novelty": "pool,steer",
-    "pool": "steer",
-    "guided": "",
+# Each search has one part of the guidance more than the last.
+SEARCHES: dict[str, list[Word]] = {
+    "uniform": ["--without", "budget,novelty,steer"],
+    "budget": ["--without", "novelty,steer"],
+    "novelty": ["--without", "steer"],
+    "default": [],
+    "pool": ["--corpus", "corpus"],
 }
 # What each planted fault must shrink to.
 THRESHOLDS = {
@@ -95,8 +95,7 @@ def guidance(seeds: int, limit: int, only: list[str] | None, searches: list[str]
     bugs = real_bugs(only)
     heading("Search", *(bug.name for bug in bugs), "Found", "Geometric mean, a miss counting as the limit")
     for name in searches:
-        options: list[Word] = ["--without", SEARCHES[name]] if SEARCHES[name] else []
-        found = [hunts(bug, seeds, limit, options, shrink=False) for bug in bugs]
+        found = [hunts(bug, seeds, limit, SEARCHES[name], shrink=False) for bug in bugs]
         every = [seconds for times in found for seconds in times]
         mean = statistics.geometric_mean(seconds or limit for seconds in every)
         row([name, *(summary(times, limit) for times in found), f"{hits(every)} of {len(every)}", f"{mean:.1f} s"])

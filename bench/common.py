@@ -21,9 +21,9 @@ def smollm2(weights: str) -> Path:
     return Path(os.environ["PPLFUZZ_TEST_CACHE"], "models", f"smollm2-{weights}.gguf")
 
 
-def start(*words: Word, log: int = subprocess.DEVNULL) -> subprocess.Popen[str]:
-    command = [os.environ["PPLFUZZ"], *map(str, words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+def start(*words: Word, log: int = subprocess.DEVNULL, folder: Path | None = None) -> subprocess.Popen[str]:
+    command = [os.path.abspath(os.environ["PPLFUZZ"]), *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, cwd=folder)
 
 
 def result(process: subprocess.Popen[str]) -> Json:

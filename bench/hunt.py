@@ -56,7 +56,7 @@ def copy_new_findings(out: Path, copies: Path) -> list[Path]:
 
 def search(bug: Bug, seed: int, limit: int, options: list[Word], work: Path) -> Path | None:
     out, end = work / "out", time.monotonic() + limit + GRACE_SECONDS
-    fuzzer = start("fuzz", *bug.sides(), *options, "--time", limit, "--seed", seed, "--out", out, "--json")
+    fuzzer = start("fuzz", *bug.sides(), *options, "--time", limit, "--seed", seed, "--out", out, "--json", folder=work)
     found, is_running = None, True
     while is_running and not found:
         time.sleep(0.1)

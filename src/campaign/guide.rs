@@ -22,7 +22,7 @@ pub enum Guidance {
     Budget,
     /// Take families, relations and pre-tokenizers in turn, and of a few drafts, run the one on the least trodden ground
     Novelty,
-    /// Mutate the cases that came closest to the noise limit, or reached new ground
+    /// With --corpus, mutate the cases that came closest to the noise limit, or reached new ground
     Pool,
     /// Draw less of what has only led to known causes
     Steer,

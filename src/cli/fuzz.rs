@@ -116,6 +116,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let chosen = |name: &&str| {
         models.is_none() && (arguments.family.is_empty() || arguments.family.iter().any(|each| each == name))
     };
+    // Mutating kept cases finds bugs no sooner than fresh draws do, so it is left to those who bring a corpus to build on.
+    let is_used = |part: &Guidance| !arguments.without.contains(part) && (*part != Guidance::Pool || corpus.is_some());
     let search = Search {
         families: families().into_iter().filter(chosen).map(String::from).collect(),
         jobs: arguments
@@ -125,7 +127,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         runs: arguments.runs,
         large_activations: arguments.large_activations,
         shard: arguments.shard,
-        guidance: Guidance::value_variants().iter().copied().filter(|part| !arguments.without.contains(part)).collect(),
+        guidance: Guidance::value_variants().iter().copied().filter(is_used).collect(),
         space,
         models,
         texts,
