@@ -8,7 +8,7 @@ use crate::perplexity::Tokens;
 const PLAIN_WORDS: &str =
     "the boat left at dawn and we rowed until the town was a line on the water then the wind came up ";
 /// One token in almost every vocabulary.
-const PLAIN_TOKEN: &[u8] = b" a";
+pub const PLAIN_TOKEN: &[u8] = b" a";
 /// A text longer than this is cut in steps of a share of its length, and is left one step clear of the edge: single
 /// bytes would take too long, and the exact edge of a stack overflow moves from run to run and program to program.
 const FINE_BYTES: usize = 2048;

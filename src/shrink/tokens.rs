@@ -1,7 +1,7 @@
 //! Passes that decode fewer tokens: preludes, chunks, their length, and sequences.
 
 use super::Shrinker;
-use super::text::plain_text;
+use super::text::{PLAIN_TOKEN, plain_text};
 use crate::case::{Case, Knob, Run, Text, rules};
 use crate::error::Result;
 
@@ -37,7 +37,13 @@ fn skipping(case: &Case, ends: &[usize], tokens: usize) -> Case {
     // A BOS has no text, and comes back by itself.
     let adds_bos = ends.first() == Some(&0);
     let start = (tokens + usize::from(adds_bos)).checked_sub(1).and_then(|last| ends.get(last)).copied().unwrap_or(0);
-    let cut = |text: &Text| Text::from(text.between(start, text.len()));
+    let cut = |text: &Text| {
+        // No text can start inside a character, so plain tokens stand in for the rest of its bytes.
+        let is_inside = |offset: &usize| text.get(*offset).is_some_and(|byte| byte & 0xc0 == 0x80);
+        let whole = start + (start..start + 3).take_while(is_inside).count();
+        let lost = ends.iter().filter(|end| (start + 1..=whole).contains(end)).count();
+        Text::from([&PLAIN_TOKEN.repeat(lost), text.between(whole, text.len())].concat())
+    };
     case.with_text(&case.a.text, &cut(&case.a.text)).with_text(&case.b.text, &cut(&case.b.text))
 }
 
@@ -140,4 +146,18 @@ pub fn lengthened(case: &Case, chunk: u32) -> Option<Case> {
         run.text = [&run.text[..], b" ", &filler].concat().into();
     });
     rules::align(&mut longer).then_some(longer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::case::{Expect, Model, Relation, Side};
+
+    #[test]
+    fn skipping_into_a_character_keeps_later_tokens_in_their_places() {
+        let run = Run::new(Model::File("model".into()), Side::default(), "😀x".into());
+        let case = Case { a: run.clone(), b: run, relation: Relation::Repeat, expect: Expect::Identical };
+        let skipped = [0, 2, 3, 4].map(|tokens| skipping(&case, &[1, 2, 3, 4, 5], tokens).a.text);
+        assert_eq!(skipped, ["😀x", " a ax", " ax", "x"].map(Text::from));
+    }
 }
