@@ -46,7 +46,6 @@ pub struct Job<'a> {
     writer: Writer<'a>,
     /// Cases that have their texts, and run before anything new is drawn.
     queue: VecDeque<Draft>,
-
     fruitless: u32,
     last_obstacle: Error,
 }
@@ -88,7 +87,6 @@ impl<'a> Job<'a> {
             guide: Guide::new(search, reference, random, start, stored),
             writer: Writer::new(search),
             queue,
-
             fruitless: 0,
             last_obstacle: Error::Input(NO_CASE.into()),
         })

@@ -79,7 +79,9 @@ impl LibraryEngine {
         let allowance = match (compiles_kernels, self.patience) {
             (Some(false) | None, Patience::Least) if is_work => Allowance::HASTY,
             _ if stage == Stage::Tokenize => Allowance::CPU,
-            (Some(false), Patience::Search) if is_work && self.build.has_decoded() => Allowance::WARM_DEVICE,
+            (Some(false), Patience::Search) if stage == Stage::Decode && self.build.has_decoded() => {
+                Allowance::WARM_DEVICE
+            }
             (Some(false), _) if self.build.has_decoded() => Allowance::WARM_DEVICE_FINAL,
             (has_gpu, _) => Allowance::usual(has_gpu.is_some()),
         };

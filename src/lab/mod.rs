@@ -68,7 +68,6 @@ pub struct Lab {
     /// What each engine ran lately, oldest first.
     recent: [VecDeque<Run>; 2],
     health: HashMap<Model, Health>,
-
     /// Both sides' models must fit in this together, or each unloads for the other.
     memory: u64,
 }

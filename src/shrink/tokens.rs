@@ -39,8 +39,7 @@ fn skipping(case: &Case, ends: &[usize], tokens: usize) -> Case {
     let start = (tokens + usize::from(adds_bos)).checked_sub(1).and_then(|last| ends.get(last)).copied().unwrap_or(0);
     let cut = |text: &Text| {
         // No text can start inside a character, so plain tokens stand in for the rest of its bytes.
-        let is_inside = |offset: &usize| text.get(*offset).is_some_and(|byte| byte & 0xc0 == 0x80);
-        let whole = start + (start..start + 3).take_while(is_inside).count();
+        let whole = text.boundary(start);
         let lost = ends.iter().filter(|end| (start + 1..=whole).contains(end)).count();
         Text::from([&PLAIN_TOKEN.repeat(lost), text.between(whole, text.len())].concat())
     };
