@@ -1,11 +1,11 @@
 //! Compiles the adapter against the built-in llama.cpp's headers.
 
 #[cfg(feature = "builtin")]
-#[path = "src/engine/probes.rs"]
+#[path = "src/worker/probes.rs"]
 mod probes;
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/engine/adapter.c");
+    println!("cargo::rerun-if-changed=src/worker/adapter.c");
     #[cfg(feature = "builtin")]
     {
         let root = std::env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 says where it installed llama.cpp");
@@ -14,12 +14,12 @@ fn main() {
         // The tests compile each kind of repro.c against these.
         println!("cargo::rustc-env=PPLFUZZ_BUILTIN_HEADERS={}", include.display());
         let mut compiler = cc::Build::new();
-        for name in probes::supported_macros(include_str!("src/engine/adapter.c"), &header) {
+        for name in probes::supported_macros(include_str!("src/worker/adapter.c"), &header) {
             compiler.define(name, None);
         }
         for flag in probes::COMPILER_FLAGS {
             compiler.flag(flag);
         }
-        compiler.file("src/engine/adapter.c").include(include).compile("pplfuzz_adapter");
+        compiler.file("src/worker/adapter.c").include(include).compile("pplfuzz_adapter");
     }
 }

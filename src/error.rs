@@ -3,8 +3,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::model::ModelError;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Something that stops pplfuzz. A failure of llama.cpp is not an error but a verdict.
@@ -30,12 +28,6 @@ impl Error {
             Error::Unusable(_) => Exit::NothingCompared,
             Error::Interrupted => Exit::Interrupted,
         }
-    }
-}
-
-impl From<ModelError> for Error {
-    fn from(error: ModelError) -> Self {
-        Error::Input(error.to_string())
     }
 }
 

@@ -6,15 +6,15 @@ use std::sync::{Arc, LazyLock};
 use arbitrary::Unstructured;
 
 use crate::case::{Case, Side, cost, fingerprint, rules};
-use crate::engine::protocol::{self, Request, Response};
-use crate::engine::tool::output::{self, Printed, Saved};
-use crate::engine::{EngineChoice, Failure, FailureKind, Setup};
-use crate::lab::Rate;
 use crate::model::{Header, ModelFacts, Twin};
+use crate::result::{Failure, FailureKind, Rate};
 use crate::shrink::made_up::Fault;
 use crate::shrink::{self, Hit};
 use crate::store::{LoadOptions, Stored};
-use crate::{cli, mutate};
+use crate::target::tool::output::{self, Printed, Saved};
+use crate::target::{EngineChoice, Setup};
+use crate::worker::protocol::{self, Request, Response};
+use crate::{cli, generate};
 
 /// Candidates that one shrink may try, which keeps each input quick.
 const SHRINK_RUNS: u32 = 300;
@@ -58,7 +58,7 @@ fn load(path: &Path) {
         rules::refusal(run, &facts, 256);
         rules::effective(run, &facts);
         cost::seconds(run, &facts, 1);
-        crate::campaign::ground(&case, &facts);
+        crate::search::features(&case, &facts);
     }
     if let Ok(finding) = stored.finding(&LoadOptions::default(), &SETUP) {
         finding.minimal.rate.repeats(0.01);
@@ -116,7 +116,7 @@ pub fn protocol(bytes: &[u8]) {
 pub fn search(bytes: &[u8]) {
     let mut bytes = Unstructured::new(bytes);
     let (least_tokens, share): (u8, u8) = bytes.arbitrary().unwrap_or_default();
-    let case = mutate::arbitrary_case(&mut bytes);
+    let case = generate::arbitrary_case(&mut bytes);
     assert!(rules::align(&mut case.clone()));
     for run in case.runs() {
         let facts = SETUP.models.facts(&run.model).expect("a generated model");

@@ -6,34 +6,32 @@
 //! ```
 
 mod api;
-mod campaign;
 mod case;
 mod cli;
-mod engine;
+mod compare;
 mod error;
 mod explain;
-mod finding;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-mod interrupt;
-mod lab;
+mod generate;
 mod model;
-mod mutate;
-mod perplexity;
 mod report;
+mod result;
+mod search;
 mod shrink;
 mod store;
-mod terminal;
-mod verdict;
+mod sys;
+mod target;
+mod triage;
+mod worker;
 
 pub use api::{Outcome, compare};
 pub use case::Expect;
 pub use cli::main;
-pub use engine::serve_if_worker;
 pub use error::Error;
-pub use perplexity::{Chunk, Summary};
-pub use verdict::Verdict;
+pub use result::{Chunk, Summary, Verdict};
+pub use worker::serve_if_worker;
 
 /// Properties run the same cases every time, so that a failure in CI is one anybody can repeat.
 #[cfg(test)]

@@ -43,14 +43,14 @@ fn a_fixed_fault_is_clean_after_one_run_and_a_flaky_one_after_as_many_as_its_rat
 }
 
 #[test]
-fn the_loud_case_is_tried_when_the_minimal_one_is_clean() {
+fn the_amplified_case_is_tried_when_the_minimal_one_is_clean() {
     let sandbox = Sandbox::new();
     sandbox.edited_finding("finding", |record| {
         let loud = record["minimal"].clone();
         fix(record);
         record["loud"] = loud;
     });
-    assert!(says(&only_case(&sandbox, "finding", 1), "the loud case shows"));
+    assert!(says(&only_case(&sandbox, "finding", 1), "the amplified case shows"));
 }
 
 #[test]

@@ -9,14 +9,14 @@ use serde::Serialize;
 use super::sides::expand_home;
 use super::stored::{self, BuildOptions, Trust};
 use super::{Common, print};
-use crate::engine::{Build, Setup};
+use crate::compare::{Harness, Showing};
 use crate::error::{Error, Exit, Result, bad_input};
 use crate::explain::{Bisection, State};
-use crate::finding::Finding;
-use crate::lab::{Lab, Showing};
+use crate::result::Finding;
+use crate::result::Verdict;
 use crate::store::printable;
-use crate::terminal::{note, say};
-use crate::verdict::Verdict;
+use crate::sys::terminal::{note, say};
+use crate::target::{Build, Setup};
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -142,7 +142,7 @@ fn test(
         builds => builds?,
     };
     stored::relabel(finding, &builds);
-    let replayed = Lab::new(builds)?.replay(finding)?;
+    let replayed = Harness::new(builds)?.replay(finding)?;
     let (verdict, runs) = (replayed.verdict(), replayed.runs);
     Ok(match replayed.showing {
         Showing::Fault => (State::Bad, verdict.to_string()),

@@ -6,11 +6,10 @@ use clap::Args;
 
 use super::sides::SideArguments;
 use super::{Common, print};
-use crate::engine::{FailureKind, Stage};
+use crate::compare::{Harness, Mode};
 use crate::error::{Error, Exit, Result};
-use crate::lab::{Care, Lab};
-use crate::terminal::{note, say};
-use crate::verdict::{Comparison, Verdict};
+use crate::result::{Comparison, FailureKind, Stage, Verdict};
+use crate::sys::terminal::{note, say};
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -25,7 +24,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<Exit> {
     let (case, builds) = arguments.sides.case(&arguments.file, &arguments.common.setup()?)?;
-    let mut comparison = Lab::new(builds)?.compare(&case, Care::Full)?;
+    let mut comparison = Harness::new(builds)?.compare(&case, Mode::MeasureNoise)?;
     require_compared(&comparison)?;
     if arguments.common.json {
         comparison.difference.iter_mut().for_each(|difference| difference.kl_by_position.clear());

@@ -10,15 +10,15 @@ use serde::Serialize;
 use super::compare::require_compared;
 use super::sides::SideArguments;
 use super::{Common, print};
-use crate::campaign;
 use crate::case::fingerprint;
-use crate::engine::{Setup, host};
+use crate::compare::{Harness, Mode};
 use crate::error::{Error, Exit, IoContext, Result, bad_input};
-use crate::finding::{Evidence, Explanation, Finding, Origin};
-use crate::interrupt;
-use crate::lab::{Care, Lab};
-use crate::store::{self, Candidate, Corpus, Entry, LoadOptions, Stored, printable};
-use crate::terminal::{self, note, say};
+use crate::result::{Evidence, Explanation, Finding, Origin};
+use crate::search;
+use crate::store::{self, Corpus, Coverage, Entry, LoadOptions, Stored, printable};
+use crate::sys::terminal::{self, note, say};
+use crate::sys::{host, interrupt};
+use crate::target::Setup;
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -30,7 +30,7 @@ pub struct Arguments {
 enum Action {
     /// Promote findings, or a text with two sides, to regression entries
     Add(Box<Add>),
-    /// Keep the fewest cases that cover the same ground, and a finding of every cause
+    /// KeptRows the fewest cases that have the same coverage, and a finding of every cause
     Min(Min),
     /// Join corpora and findings without duplicates, and leave them as they are
     Merge(Merge),
@@ -159,11 +159,11 @@ impl Add {
     /// A case that shows no fault today is kept too: it guards against the return of one that has been fixed.
     fn measure(&self, text: &Path, setup: &Arc<Setup>) -> Result<Finding> {
         let (case, builds) = self.sides.case(text, setup)?;
-        let mut lab = Lab::new(builds.clone())?;
-        let first = lab.compare(&case, Care::Full)?;
+        let mut harness = Harness::new(builds.clone())?;
+        let first = harness.compare(&case, Mode::MeasureNoise)?;
         require_compared(&first)?;
         // One clean run would file a flaky fault as none, and it would then be replayed only once.
-        let confirmation = lab.confirm(&case, None)?;
+        let confirmation = harness.confirm(&case, None)?;
         let mut rate = confirmation.rate;
         rate.record(first.is_finding(&case));
         let comparison = confirmation.hit.unwrap_or(first);
@@ -172,7 +172,7 @@ impl Add {
             // Nothing has been shrunk, so nothing says that it shares a cause with any other entry.
             cause: format!("given case {:016x}", fingerprint(&case)),
             minimal: Evidence { case, comparison, rate },
-            loud: None,
+            amplified: None,
             original: None,
             fully_shrunk: false,
             builds: builds.each_ref().map(|build| build.info().clone()),
@@ -244,7 +244,7 @@ impl Min {
                     judged.push(path);
                     candidates.push(candidate);
                 }
-                Err(error) => note!("kept, since its ground can't be told: {}", printable(&error.to_string())),
+                Err(error) => note!("kept, since its coverage can't be told: {}", printable(&error.to_string())),
             }
         }
         let kept = store::cover(&candidates);
@@ -267,9 +267,9 @@ impl Min {
     }
 }
 
-fn candidate(path: &Path, options: &LoadOptions, setup: &Setup) -> Result<Candidate> {
+fn candidate(path: &Path, options: &LoadOptions, setup: &Setup) -> Result<Coverage> {
     let mut stored = Stored::open(path)?;
     let case = stored.case(options, setup)?;
-    let ground = campaign::ground(&case, &setup.models.facts(&case.a.model)?);
-    Ok(Candidate { ground: ground.into_iter().collect(), fault: stored.fault(), rank: stored.rank() })
+    let features = search::features(&case, &setup.models.facts(&case.a.model)?);
+    Ok(Coverage { features: features.into_iter().collect(), fault: stored.fault(), rank: stored.rank() })
 }

@@ -8,13 +8,13 @@ use clap::{Args, ValueEnum};
 use super::Common;
 use super::progress::{KeepArguments, Progress};
 use super::sides::{self, SideArguments, Sides};
-use crate::campaign::{self, Guidance, Search};
 use crate::case::{Expect, Knob, Relation, limits};
 use crate::error::{Exit, Result, bad_input};
+use crate::generate::Space;
 use crate::model::families;
-use crate::mutate::Space;
+use crate::search::{self, Guidance, Search};
 use crate::store::Corpus;
-use crate::terminal::{self, note};
+use crate::sys::terminal::{self, note};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(60);
 
@@ -97,7 +97,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
             arguments.max_tokens
         );
     }
-    let mut space = Space::new(sides.clone(), expect, &campaign::abilities(&builds), arguments.max_tokens, chunk_bound);
+    let mut space =
+        Space::new(sides.clone(), expect, &search::capabilities(&builds), arguments.max_tokens, chunk_bound);
     if let Some((relation, obstacle)) =
         arguments.vary.iter().find_map(|relation| Some((relation, space.obstacle(*relation)?)))
     {
@@ -109,7 +110,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     }
 
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
-    let keeping = arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?;
+    let options = arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?;
     let corpus = arguments.corpus.as_deref().map(Corpus::open).transpose()?;
     texts.extend(corpus.as_ref().map(Corpus::texts).transpose()?.unwrap_or_default());
     let facts = models.as_ref().map(|[a, _]| setup.models.facts(a)).transpose()?;
@@ -122,7 +123,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         families: families().into_iter().filter(chosen).map(String::from).collect(),
         jobs: arguments
             .jobs
-            .unwrap_or_else(|| campaign::default_jobs(&builds, &sides, facts.as_ref(), arguments.max_tokens)),
+            .unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), arguments.max_tokens)),
         time: arguments.time.or(arguments.runs.is_none().then_some(DEFAULT_TIME)),
         runs: arguments.runs,
         large_activations: arguments.large_activations,
@@ -135,8 +136,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     };
 
     let mut progress =
-        Progress::new(&keeping, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
+        Progress::new(&options, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
     terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
-    let ending = campaign::fuzz(builds, &search, &keeping, start, &mut |event| progress.observe(event));
+    let ending = search::fuzz(builds, &search, &options, start, &mut |event| progress.observe(event));
     progress.finish(ending)
 }

@@ -22,9 +22,9 @@ use clap::{Args, Parser, Subcommand};
 
 pub use compare::require_compared;
 
-use crate::engine::{EngineChoice, Setup};
 use crate::error::{Exit, Result};
-use crate::{interrupt, terminal};
+use crate::sys::{interrupt, terminal};
+use crate::target::{EngineChoice, Setup};
 
 /// A differential fuzzer for llama.cpp: finds and shrinks inputs on which two configurations disagree
 ///
@@ -56,7 +56,7 @@ enum Command {
     Replay(replay::Arguments),
     /// Name the first of several builds that shows a finding
     Bisect(bisect::Arguments),
-    /// Keep a regression corpus
+    /// KeptRows a regression corpus
     Corpus(corpus::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),

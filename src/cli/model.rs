@@ -12,7 +12,7 @@ use serde_json::json;
 use super::print;
 use crate::error::{Exit, IoContext, Result, bad_input};
 use crate::model::{Dimension, ModelFacts, Recipe, Twin, WeightType, families};
-use crate::terminal::say;
+use crate::sys::terminal::say;
 
 #[derive(Debug, Args)]
 pub struct Arguments {

@@ -6,10 +6,11 @@ use clap::{Args, ValueEnum};
 
 use super::{Common, print, sides};
 use crate::case::{Run, Side, Text};
-use crate::engine::{EngineChoice, FailureKind, Stage};
+use crate::compare::{Harness, Which};
 use crate::error::{Error, Exit, Result, bad_input};
-use crate::lab::{Lab, Which};
-use crate::terminal::{self, say};
+use crate::result::{FailureKind, Stage};
+use crate::sys::terminal::{self, say};
+use crate::target::EngineChoice;
 
 #[derive(Debug, Args)]
 #[command(override_usage = "pplfuzz perplexity [VAR=value]... [BUILD] -m MODEL -f TEXT [llama.cpp flags] [OPTIONS]")]
@@ -45,11 +46,13 @@ pub fn run(Arguments { mut common, words }: Arguments) -> Result<Exit> {
     let build = sides::open_build(&side, &setup)?;
     let run = Run::new(model, sides::with_default_threads(side), text);
 
-    let mut lab = Lab::new([build.clone(), build])?;
-    if let Some(reason) = crate::case::rules::refusal(&run, &lab.facts(&run.model)?, lab.builds()[0].max_sequences) {
+    let mut harness = Harness::new([build.clone(), build])?;
+    if let Some(reason) =
+        crate::case::rules::refusal(&run, &harness.facts(&run.model)?, harness.builds()[0].max_sequences)
+    {
         bad_input!("{reason}");
     }
-    let scores = match lab.run(Which::A, &run)? {
+    let scores = match harness.run(Which::A, &run)? {
         Ok(scores) => scores,
         Err(failure) if failure.kind == FailureKind::Unsupported => bad_input!("{failure}"),
         Err(failure) if failure.kind == FailureKind::OutOfMemory || failure.stage == Stage::Load => {

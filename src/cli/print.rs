@@ -4,13 +4,11 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::campaign::Tally;
 use crate::case::{Relation, Route, Side};
-use crate::engine::Failure;
-use crate::finding::Finding;
 use crate::report::{self, CoverageRow};
-use crate::terminal::say;
-use crate::verdict::{Comparison, SideResult, Verdict};
+use crate::result::{Comparison, Failure, Finding, SideResult, Verdict};
+use crate::search::Totals;
+use crate::sys::terminal::say;
 
 const SHOWN_CHUNKS: usize = 4;
 
@@ -54,12 +52,11 @@ pub fn evidence(comparison: &Comparison) -> String {
         }
     }
     if let Some(noise) = &comparison.noise {
-        let measured = noise
-            .yardstick
-            .map(|level| format!("harmless changes give {:.1e} and {:.1e}; ", level.median, level.worst));
+        let measured =
+            noise.measured.map(|level| format!("harmless changes give {:.1e} and {:.1e}; ", level.median, level.worst));
         let (median, worst) = (noise.limit.median, noise.limit.worst);
         row(
-            "yardstick",
+            "noise",
             format!("{}`wrong` is above median {median:.1e} or worst {worst:.1e}", measured.unwrap_or_default()),
         );
     }
@@ -125,9 +122,9 @@ pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String
     text.lines().map(|line| crate::store::printable(line) + "\n").collect()
 }
 
-pub fn summary(tally: &Tally, seed: u64, seconds: f64, coverage: &[CoverageRow], notes: &[String]) -> String {
+pub fn summary(totals: &Totals, seed: u64, seconds: f64, coverage: &[CoverageRow], notes: &[String]) -> String {
     let (comparisons, findings) =
-        (counted(tally.comparisons, "comparison"), counted(tally.findings.len() as u64, "finding"));
+        (counted(totals.comparisons, "comparison"), counted(totals.findings.len() as u64, "finding"));
     let mut lines = vec![format!("{comparisons} in {seconds:.1} s, {findings}, seed {seed}")];
     for row in coverage {
         let (covered, missed): (Vec<_>, Vec<_>) = row.counts.iter().partition(|(_, count)| *count > 0);
@@ -137,7 +134,7 @@ pub fn summary(tally: &Tally, seed: u64, seconds: f64, coverage: &[CoverageRow],
         lines.push(format!("  {:<14}{}{}", row.title, covered.join(", "), missed.unwrap_or_default()));
     }
     lines.extend(notes.iter().map(|note| format!("  {note}")));
-    lines.extend(tally.findings.iter().map(|(path, finding)| {
+    lines.extend(totals.findings.iter().map(|(path, finding)| {
         let rest = if finding.fully_shrunk { "" } else { " (not fully shrunk; `pplfuzz shrink` goes on from here)" };
         format!("{}  {}{rest}", path.display(), crate::store::printable(&finding.cause))
     }));

@@ -10,16 +10,17 @@ use clap::Args;
 use serde_json::json;
 
 use super::print;
-use crate::campaign::{Event, Keeping, Search, Tally};
 use crate::case::{Relation, Side};
-use crate::engine::Build;
 use crate::error::{Error, Exit, IoContext, Result};
-use crate::finding::Finding;
+use crate::generate::Length;
 use crate::model::WeightType;
-use crate::mutate::Length;
 use crate::report::{self, CampaignPage, CoverageRow, IndexEntry};
+use crate::result::Finding;
+use crate::search::{Search, Totals};
 use crate::store::Findings;
-use crate::terminal::{self, Status, note, say};
+use crate::sys::terminal::{self, Status, note, say};
+use crate::target::Build;
+use crate::triage::{Event, TriageOptions};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 
@@ -44,18 +45,24 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 impl KeepArguments {
-    pub fn open(&self, seed: u64, max_findings: usize, sides: [Side; 2]) -> Result<Keeping> {
-        Ok(Keeping { findings: Findings::open(&self.out)?, shrink_time: self.shrink_time, max_findings, seed, sides })
+    pub fn open(&self, seed: u64, max_findings: usize, sides: [Side; 2]) -> Result<TriageOptions> {
+        Ok(TriageOptions {
+            findings: Findings::open(&self.out)?,
+            shrink_time: self.shrink_time,
+            max_findings,
+            seed,
+            sides,
+        })
     }
 }
 
 pub struct Progress<'a> {
-    keeping: &'a Keeping,
+    options: &'a TriageOptions,
     builds: Vec<String>,
     search: Option<&'a Search>,
     start: Instant,
     json: bool,
-    tally: Tally,
+    totals: Totals,
     status: Status,
     last_shown: Instant,
     first_comparison: Option<Duration>,
@@ -64,17 +71,17 @@ pub struct Progress<'a> {
 }
 
 impl<'a> Progress<'a> {
-    pub fn new(keeping: &'a Keeping, builds: &[Arc<Build>; 2], start: Instant, json: bool) -> Progress<'a> {
+    pub fn new(options: &'a TriageOptions, builds: &[Arc<Build>; 2], start: Instant, json: bool) -> Progress<'a> {
         let mut builds: Vec<String> = builds.iter().map(|build| build.name.clone()).collect();
         builds.dedup();
-        let (tally, status) = (Tally::default(), Status::start());
+        let (totals, status) = (Totals::default(), Status::start());
         Progress {
-            keeping,
+            options,
             builds,
             search: None,
             start,
             json,
-            tally,
+            totals,
             status,
             last_shown: start,
             first_comparison: None,
@@ -86,10 +93,10 @@ impl<'a> Progress<'a> {
     /// Lists all that the search could cover, so that the summary shows what it didn't.
     pub fn of_search(mut self, search: &'a Search, log: Option<&Path>) -> Result<Progress<'a>> {
         let zero = |name: &str| (name.to_owned(), 0);
-        self.tally.relations.extend(search.space.relations.iter().map(|relation| zero(relation.name())));
-        self.tally.lengths.extend(search.space.lengths(false).into_iter().map(|length| zero(length.name())));
-        self.tally.families.extend(search.families.iter().map(|family| zero(family)));
-        self.tally.weights.extend(
+        self.totals.relations.extend(search.space.relations.iter().map(|relation| zero(relation.name())));
+        self.totals.lengths.extend(search.space.lengths(false).into_iter().map(|length| zero(length.name())));
+        self.totals.families.extend(search.families.iter().map(|family| zero(family)));
+        self.totals.weights.extend(
             WeightType::ALL.iter().filter(|_| search.models.is_none()).map(|weights| zero(&weights.to_string())),
         );
         if let Some(path) = log {
@@ -114,7 +121,7 @@ impl<'a> Progress<'a> {
                     replaces.as_ref().map(|larger| format!("smaller than {}, which it replaces", larger.display()));
                 self.announce(path, finding, heading);
             }
-            Some(Event::Repeated { path, finding }) if !self.tally.has(path) => {
+            Some(Event::Repeated { path, finding }) if !self.totals.has(path) => {
                 self.announce(path, finding, Some("saved by an earlier run, and met again".into()));
             }
             Some(Event::Minimal) => self.first_minimal = self.first_minimal.or(Some(self.start.elapsed())),
@@ -126,7 +133,7 @@ impl<'a> Progress<'a> {
             }
             _ => {}
         }
-        event.into_iter().for_each(|event| self.tally.add(event));
+        event.into_iter().for_each(|event| self.totals.add(event));
         if self.last_shown.elapsed() >= STATUS_PERIOD {
             self.last_shown = Instant::now();
             self.status.show(self.status_line());
@@ -139,7 +146,7 @@ impl<'a> Progress<'a> {
     }
 
     fn status_line(&self) -> String {
-        let Tally { comparisons, findings, busy, .. } = &self.tally;
+        let Totals { comparisons, findings, busy, .. } = &self.totals;
         let elapsed = self.start.elapsed();
         let mut parts = Vec::new();
         if let Some(search) = self.search {
@@ -154,8 +161,8 @@ impl<'a> Progress<'a> {
     }
 
     fn coverage(&self) -> Vec<CoverageRow> {
-        let Tally { verdicts, relations, families, weights, lengths, .. } = &self.tally;
-        let row = |title: &str, counts: &crate::campaign::Counts| CoverageRow {
+        let Totals { verdicts, relations, families, weights, lengths, .. } = &self.totals;
+        let row = |title: &str, counts: &crate::search::Counts| CoverageRow {
             title: title.into(),
             counts: counts.clone().into_iter().collect(),
         };
@@ -171,7 +178,7 @@ impl<'a> Progress<'a> {
     }
 
     fn notes(&self, search: &Search) -> Vec<String> {
-        let Tally { skipped, dropped, unloadable, unconfirmed, repeats, .. } = &self.tally;
+        let Totals { skipped, dropped, unloadable, unconfirmed, repeats, .. } = &self.totals;
         let mut notes: Vec<String> = Vec::new();
         for (build, families) in unloadable {
             notes.push(format!("{build} can't load {}", Vec::from_iter(families.iter().cloned()).join(", ")));
@@ -206,7 +213,7 @@ impl<'a> Progress<'a> {
 
     /// Prints the summary, whatever ended the campaign, and gives the exit code.
     pub fn finish(mut self, ending: Result<()>) -> Result<Exit> {
-        let nothing_done = self.tally.comparisons == 0 && self.tally.findings.is_empty();
+        let nothing_done = self.totals.comparisons == 0 && self.totals.findings.is_empty();
         if nothing_done
             && !matches!(ending, Ok(()) | Err(Error::Interrupted))
             && !(self.json && matches!(ending, Err(Error::Unusable(_))))
@@ -215,8 +222,8 @@ impl<'a> Progress<'a> {
         }
         self.status.clear();
         // A job may have met a finding just as another replaced it.
-        self.tally.findings.retain(|(path, _)| path.exists());
-        let (seconds, seed, tally) = (self.start.elapsed().as_secs_f64(), self.keeping.seed, &self.tally);
+        self.totals.findings.retain(|(path, _)| path.exists());
+        let (seconds, seed, totals) = (self.start.elapsed().as_secs_f64(), self.options.seed, &self.totals);
         let (coverage, notes) = (self.coverage(), self.search.map(|search| self.notes(search)).unwrap_or_default());
         if self.json {
             let finding = |(path, finding): &(PathBuf, Arc<Finding>)| {
@@ -227,24 +234,24 @@ impl<'a> Progress<'a> {
                 })
             };
             print::json(&json!({
-                "seed": seed, "comparisons": tally.comparisons, "seconds": seconds,
-                "findings": tally.findings.iter().map(finding).collect::<Vec<_>>(),
-                "unconfirmed": tally.unconfirmed, "dropped_models": tally.dropped, "skipped": tally.skipped,
-                "unloadable": tally.unloadable,
+                "seed": seed, "comparisons": totals.comparisons, "seconds": seconds,
+                "findings": totals.findings.iter().map(finding).collect::<Vec<_>>(),
+                "unconfirmed": totals.unconfirmed, "dropped_models": totals.dropped, "skipped": totals.skipped,
+                "unloadable": totals.unloadable,
                 "coverage": {
-                    "verdicts": tally.verdicts, "relations": tally.relations, "families": tally.families,
-                    "weights": tally.weights, "chunk_tokens": tally.lengths,
+                    "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
+                    "weights": totals.weights, "chunk_tokens": totals.lengths,
                 },
                 "timing": {
                     "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
                     "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
-                    "decoding_for_findings": tally.decoding_for_findings.as_secs_f64(),
-                    "workers": crate::engine::profile::seconds(),
-                    "searching": tally.searching.as_secs_f64(), "decoding": tally.decoding.as_secs_f64(),
+                    "decoding_for_findings": totals.decoding_for_findings.as_secs_f64(),
+                    "workers": crate::target::profile::seconds(),
+                    "searching": totals.searching.as_secs_f64(), "decoding": totals.decoding.as_secs_f64(),
                 },
             }));
         } else if self.search.is_some() {
-            say!("{}", print::summary(tally, seed, seconds, &coverage, &notes));
+            say!("{}", print::summary(totals, seed, seconds, &coverage, &notes));
         }
         let mut written = Ok(());
         if let Some((path, log)) = self.log.take() {
@@ -255,11 +262,11 @@ impl<'a> Progress<'a> {
         }
         match ending {
             // A build with a finding is bad, and `git bisect run` must not skip it.
-            Err(Error::Unusable(cause)) if !self.tally.findings.is_empty() => note!("the search ended early: {cause}"),
+            Err(Error::Unusable(cause)) if !self.totals.findings.is_empty() => note!("the search ended early: {cause}"),
             other => other?,
         }
         written?;
-        Ok(match (self.tally.findings.is_empty(), nothing_done) {
+        Ok(match (self.totals.findings.is_empty(), nothing_done) {
             (false, _) => Exit::Finding,
             (true, false) => Exit::Clean,
             (true, true) => Exit::NothingCompared,
@@ -268,14 +275,14 @@ impl<'a> Progress<'a> {
 
     /// Lists every finding in the folder, earlier runs' too.
     fn write_index(&self, seconds: f64, coverage: Vec<CoverageRow>, notes: Vec<String>) -> Result<()> {
-        let entries = self.keeping.findings.known().into_iter().map(|known| IndexEntry {
+        let entries = self.options.findings.known().into_iter().map(|known| IndexEntry {
             folder: known.path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             verdict: known.verdict,
             chunk_tokens: known.chunk_tokens,
             cause: known.cause,
         });
-        let (seed, comparisons, builds) = (self.keeping.seed, self.tally.comparisons, self.builds.clone());
+        let (seed, comparisons, builds) = (self.options.seed, self.totals.comparisons, self.builds.clone());
         let page = CampaignPage { seed, comparisons, seconds, builds, findings: entries.collect(), coverage, notes };
-        self.keeping.findings.write_file("index.html", report::index(&page)).map(drop)
+        self.options.findings.write_file("index.html", report::index(&page)).map(drop)
     }
 }

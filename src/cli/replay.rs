@@ -12,13 +12,12 @@ use serde::Serialize;
 use super::stored::BuildOptions;
 use super::{Common, print};
 use crate::case::Knob;
-use crate::engine::{Build, Setup};
+use crate::compare::{Harness, Replayed, Showing};
 use crate::error::{Error, Exit, Result};
-use crate::finding::Finding;
-use crate::lab::{Lab, Replayed, Showing};
-use crate::store::{self, Stored, Variant, printable};
-use crate::terminal::{self, note, say};
-use crate::verdict::Verdict;
+use crate::result::{Finding, Variant, Verdict};
+use crate::store::{self, Stored, printable};
+use crate::sys::terminal::{self, note, say};
+use crate::target::{Build, Setup};
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -70,7 +69,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         store::prepare_for(junit)?;
     }
     let setup = arguments.common.setup()?;
-    let mut replayer = Replayer { arguments: &arguments, setup, lab: None, several: entries.len() > 1 };
+    let mut replayer = Replayer { arguments: &arguments, setup, harness: None, several: entries.len() > 1 };
     let (mut rows, mut interrupted) = (Vec::new(), false);
     for (path, found) in entries {
         let start = Instant::now();
@@ -131,7 +130,7 @@ fn entries(paths: &[PathBuf]) -> Vec<(PathBuf, Result<()>)> {
 struct Replayer<'a> {
     arguments: &'a Arguments,
     setup: Arc<Setup>,
-    lab: Option<Lab>,
+    harness: Option<Harness>,
     several: bool,
 }
 
@@ -143,7 +142,7 @@ impl Replayer<'_> {
         if stored.fault().is_none() {
             let case = stored.case(&load_options, &self.setup)?;
             let builds = options.builds_for_case(&case, &self.setup)?;
-            return Ok(Row::new(path, &self.lab(builds)?.replay_case(&case)?, None, Vec::new()));
+            return Ok(Row::new(path, &self.harness(builds)?.replay_case(&case)?, None, Vec::new()));
         }
         // A user's model can take minutes to hash and to run, which is what its twin spares.
         if self.arguments.model.is_none() {
@@ -157,14 +156,14 @@ impl Replayer<'_> {
         let mut caveats = absent_devices(&finding, &builds);
         let withheld = stored.withheld(&finding.minimal.case);
         caveats.extend((!withheld.is_empty()).then(|| format!("it ran without {}", withheld.join(" "))));
-        let replayed = self.lab(builds)?.replay_variants(&finding, &[Variant::Loud, Variant::Original])?;
+        let replayed = self.harness(builds)?.replay_variants(&finding, &[Variant::Amplified, Variant::Original])?;
         Ok(Row::new(path, &replayed, Some(&finding), caveats))
     }
 
-    fn lab(&mut self, builds: [Arc<Build>; 2]) -> Result<&mut Lab> {
-        let is_on = |lab: &Lab| lab.builds().iter().zip(&builds).all(|(old, new)| Arc::ptr_eq(old, new));
-        let lab = self.lab.take().filter(is_on);
-        Ok(self.lab.insert(lab.map_or_else(|| Lab::new(builds), Ok)?))
+    fn harness(&mut self, builds: [Arc<Build>; 2]) -> Result<&mut Harness> {
+        let is_on = |harness: &Harness| harness.builds().iter().zip(&builds).all(|(old, new)| Arc::ptr_eq(old, new));
+        let harness = self.harness.take().filter(is_on);
+        Ok(self.harness.insert(harness.map_or_else(|| Harness::new(builds), Ok)?))
     }
 
     /// A build on the command line that can't be opened would fail every entry in the same words.
@@ -211,7 +210,7 @@ impl Row {
         let recorded = finding.map(|finding| &finding.minimal).filter(|then| then.comparison.is_finding(&then.case));
         let variant = match replayed.variant {
             Variant::Minimal => "it",
-            Variant::Loud => "the loud case",
+            Variant::Amplified => "the amplified case",
             Variant::Original => "the case on the original model",
         };
         if replayed.verdict() == Verdict::Indistinguishable {

@@ -10,12 +10,12 @@ use super::compare::require_compared;
 use super::progress::{KeepArguments, Progress};
 use super::sides::SideArguments;
 use super::stored::{self, BuildOptions};
-use crate::campaign::{self, Event, Record};
 use crate::case::{Case, Knob};
+use crate::compare::{Harness, Mode};
 use crate::error::{Exit, Result, bad_input};
-use crate::lab::{Care, Lab};
-use crate::terminal::note;
-use crate::verdict::{Comparison, Verdict};
+use crate::result::{Comparison, Verdict};
+use crate::sys::terminal::note;
+use crate::triage::{self, Event, Record};
 
 /// Runs of a case that the user gave, before it counts as clean. Past the first few, they stop when time is up.
 const GIVEN_RUNS: u32 = 30;
@@ -60,27 +60,27 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         (None, None) => bad_input!("name a finding, or a text with -f"),
     };
 
-    let keeping = arguments.keep.open(0, usize::MAX, [case.a.side.clone(), case.b.side.clone()])?;
-    let mut progress = Progress::new(&keeping, &builds, start, arguments.common.json);
+    let options = arguments.keep.open(0, usize::MAX, [case.a.side.clone(), case.b.side.clone()])?;
+    let mut progress = Progress::new(&options, &builds, start, arguments.common.json);
 
-    let mut lab = Lab::new(builds.clone())?;
-    let first_chunks = if arguments.finding.is_none() { first_chunks_at_fault(&mut lab, &case)? } else { None };
+    let mut harness = Harness::new(builds.clone())?;
+    let first_chunks = if arguments.finding.is_none() { first_chunks_at_fault(&mut harness, &case)? } else { None };
     let (case, mut known) = first_chunks.map_or((case, None), |(case, comparison)| (case, Some(comparison)));
     let is_worth_it = |run: &u32| arguments.finding.is_some() || *run < LEAST_RUNS || start.elapsed() < GIVEN_TIME;
     for _ in (0..runs).take_while(is_worth_it) {
-        lab.restart();
-        let comparison = known.take().map_or_else(|| lab.compare(&case, Care::Fresh), Ok)?;
+        harness.restart();
+        let comparison = known.take().map_or_else(|| harness.compare(&case, Mode::FreshContext), Ok)?;
         require_compared(&comparison)?;
         progress.observe(Some(Event::Compared(Box::new(Record::new(
             &case,
-            &lab.facts(&case.a.model)?,
+            &harness.facts(&case.a.model)?,
             &comparison,
             start.elapsed(),
         )))));
-        if lab.is_finding(&case, &comparison)? {
-            drop(lab);
+        if harness.is_finding(&case, &comparison)? {
+            drop(harness);
             let ending =
-                campaign::shrink(builds, &case, &comparison, &keeping, start, &mut |event| progress.observe(event));
+                triage::shrink(builds, &case, &comparison, &options, start, &mut |event| progress.observe(event));
             return progress.finish(ending);
         }
         if comparison.shared {
@@ -94,16 +94,16 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
 
 /// Most faults show in the start of a long text, and every run after that is far cheaper. Mere rounding doesn't count,
 /// since something worse may follow it.
-fn first_chunks_at_fault(lab: &mut Lab, case: &Case) -> Result<Option<(Case, Comparison)>> {
-    if case.a.side.knobs.is_set(Knob::Chunks) || lab.refusal(case)?.is_some() {
+fn first_chunks_at_fault(harness: &mut Harness, case: &Case) -> Result<Option<(Case, Comparison)>> {
+    if case.a.side.knobs.is_set(Knob::Chunks) || harness.refusal(case)?.is_some() {
         return Ok(None);
     }
-    let all = lab.tokenize(&case.a)?.map_or(0, |tokens| case.a.batching().chunks_in(tokens.len()));
+    let all = harness.tokenize(&case.a)?.map_or(0, |tokens| case.a.batching().chunks_in(tokens.len()));
     let mut chunks = case.a.batching().sequences.max(case.b.batching().sequences) as usize;
     while 2 * chunks <= all {
         let shorter = case.with_knob(Knob::Chunks, Some(&chunks.to_string()));
-        let comparison = lab.compare(&shorter, Care::Fresh)?;
-        if comparison.verdict > Verdict::Rounding && lab.is_finding(&shorter, &comparison)? {
+        let comparison = harness.compare(&shorter, Mode::FreshContext)?;
+        if comparison.verdict > Verdict::Rounding && harness.is_finding(&shorter, &comparison)? {
             note!(
                 "--chunks {chunks} of {all} is enough for `{}`; give --chunks to start from more",
                 comparison.verdict

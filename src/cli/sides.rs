@@ -7,9 +7,10 @@ use std::sync::Arc;
 use clap::Args;
 
 use crate::case::{Case, Draw, Expect, Knob, Model, ParsedSide, Relation, Run, Side, Text, limits};
-use crate::engine::{Build, Setup, host};
 use crate::error::{Error, IoContext, Result, bad_input};
-use crate::terminal::note;
+use crate::sys::host;
+use crate::sys::terminal::note;
+use crate::target::{Build, Setup};
 
 #[derive(Clone, Debug, Default, Args)]
 pub struct SideArguments {

@@ -8,10 +8,10 @@ use clap::Args;
 
 use super::sides::expand_home;
 use crate::case::{Case, Side, is_variable_name, quote};
-use crate::engine::{Build, Setup};
 use crate::error::{Error, Result};
-use crate::finding::Finding;
+use crate::result::Finding;
 use crate::store::{self, LoadOptions, printable};
+use crate::target::{Build, Setup};
 
 type Opened = BTreeMap<(String, BTreeMap<String, String>), Arc<Build>>;
 
@@ -85,7 +85,7 @@ impl Trust {
 
 /// Edits the side of every run of every variant. `edit` gets 0 for side A and 1 for side B.
 fn edit_sides(finding: &mut Finding, edit: impl Fn(usize, &mut Side)) {
-    for evidence in [&mut finding.minimal].into_iter().chain(&mut finding.loud).chain(&mut finding.original) {
+    for evidence in [&mut finding.minimal].into_iter().chain(&mut finding.amplified).chain(&mut finding.original) {
         for (which, run) in [&mut evidence.case.a, &mut evidence.case.b].into_iter().enumerate() {
             run.prelude.iter_mut().for_each(|earlier| edit(which, &mut earlier.side));
             edit(which, &mut run.side);

@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::pairing::Pairing;
-use crate::engine::{Graph, Node, NodeId};
-use crate::finding::{Tensor, Trace};
-use crate::verdict::Precision;
+use crate::result::{Graph, Node, NodeId, Precision, Tensor, Trace};
 
 /// Stands for the operation where the sides take different steps, so that one fault keeps one name.
 const SEVERAL: &str = "several operations";
@@ -13,8 +11,8 @@ const SEVERAL: &str = "several operations";
 const MIN_GAIN: f64 = 2.0;
 /// Of the tensors whose gain is within this factor of the best, the earliest is named.
 const NEAR_BEST: f64 = 2.0;
-/// The floor of the noise is its loud end. Where no tensor stands out above it, it is lowered by these factors.
-const QUIETER: [f64; 4] = [1.0, 4.0, 16.0, 64.0];
+/// The floor of the noise is its high end. Where no tensor stands out above it, it is lowered by these factors.
+const NOISE_DIVISORS: [f64; 4] = [1.0, 4.0, 16.0, 64.0];
 /// The graph accounts for a fault if its logits differ by at least this share of what the KL suggests.
 const MIN_SHARE_IN_GRAPH: f64 = 0.02;
 
@@ -82,8 +80,8 @@ pub fn find(graphs: &[Graph; 2], measure: Measure) -> Trace {
     trace
 }
 
-/// How much of each pair's difference can have reached the logits: the least difference on the road there, by the
-/// best road. A tensor that differs harmlessly, such as attention scores before their mask, carries next to nothing.
+/// How much of each pair's difference can have reached the logits: the least difference on the path there, by the
+/// best path. A tensor that differs harmlessly, such as attention scores before their mask, carries next to nothing.
 fn carried(pairing: &Pairing, measure: Measure) -> Vec<f64> {
     let own = |place: usize| pairing.pairs[place].distance.map_or(f64::INFINITY, |distance| measure.size(distance));
     let mut carried = vec![0.0; pairing.pairs.len()];
@@ -114,8 +112,8 @@ fn origin(pairing: &Pairing, measure: Measure) -> Option<usize> {
     let compared: Vec<(usize, f64)> =
         compared.map(|place| (place, of_inputs(place))).filter(|pair| !only_amplifies(pair)).collect();
     let earliness = |place: &usize| pairing.nodes(&pairing.pairs[*place].members, 0).map(|node| node.order).min();
-    QUIETER.into_iter().find_map(|quieter| {
-        let gain = |(place, inputs): &(usize, f64)| carried[*place] / (inputs + measure.noise() / quieter);
+    NOISE_DIVISORS.into_iter().find_map(|lowered_by| {
+        let gain = |(place, inputs): &(usize, f64)| carried[*place] / (inputs + measure.noise() / lowered_by);
         let enough = MIN_GAIN.max(compared.iter().map(gain).fold(0.0, f64::max) / NEAR_BEST);
         compared.iter().filter(|pair| gain(pair) >= enough).map(|(place, _)| *place).min_by_key(earliness)
     })
@@ -146,13 +144,13 @@ fn maker<'a>(pairing: &Pairing<'a>, side: usize, mut node: &'a Node) -> &'a Node
 fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)> {
     let pair = &pairing.pairs[place];
     let compared = pairing.ancestors(place);
-    let roads = [0, 1].map(|side| {
+    let paths = [0, 1].map(|side| {
         let agreed = compared.iter().flat_map(|input| &pairing.pairs[*input].members[side]).copied().collect();
         let makers = pairing.nodes(&pair.members, side).map(|node| maker(pairing, side, node));
-        makers.map(|node| road(pairing, side, node, &agreed)).collect::<Vec<_>>()
+        makers.map(|node| path(pairing, side, node, &agreed)).collect::<Vec<_>>()
     });
     // One fused operation says more than the many that stand for it, and a device more than the CPU.
-    let single = roads.iter().rev().flatten().filter(|road| road.len() == 1).map(|road| road[0]);
+    let single = paths.iter().rev().flatten().filter(|path| path.len() == 1).map(|path| path[0]);
     let single = single.min_by_key(|node| node.backend == "CPU");
     let results = [1, 0].into_iter().flat_map(|side| pairing.nodes(&pair.members, side));
     let node = single.or(results.min_by_key(|node| node.backend == "CPU"))?;
@@ -166,8 +164,8 @@ fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)>
         relative_difference: pair.distance?,
     };
     let remark = single.is_none().then(|| {
-        let [a, b] = roads.map(|roads| {
-            let operations: BTreeSet<&str> = roads.iter().flatten().map(|node| node.operation.as_str()).collect();
+        let [a, b] = paths.map(|paths| {
+            let operations: BTreeSet<&str> = paths.iter().flatten().map(|node| node.operation.as_str()).collect();
             Vec::from_iter(operations).join(", ")
         });
         format!("The sides reach this tensor by steps that can't be compared. Side A's use {a}; side B's use {b}.")
@@ -176,15 +174,15 @@ fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)>
 }
 
 /// A node, and the operations between it and the nearest tensors that were compared.
-fn road<'a>(pairing: &Pairing<'a>, side: usize, end: &'a Node, agreed: &BTreeSet<NodeId>) -> Vec<&'a Node> {
+fn path<'a>(pairing: &Pairing<'a>, side: usize, end: &'a Node, agreed: &BTreeSet<NodeId>) -> Vec<&'a Node> {
     let mut seen = BTreeSet::new();
-    let (mut stack, mut road) = (vec![end], vec![end]);
+    let (mut stack, mut path) = (vec![end], vec![end]);
     while let Some(node) = stack.pop() {
         let ids = node.inputs.iter().map(|(_, id)| *id);
         for id in ids.filter(|id| !agreed.contains(id) && !pairing.is_common(*id) && seen.insert(*id)) {
-            road.extend(pairing.node(side, id).filter(|input| !only_moves_values(input)));
+            path.extend(pairing.node(side, id).filter(|input| !only_moves_values(input)));
             stack.extend(pairing.node(side, id));
         }
     }
-    road
+    path
 }

@@ -2,9 +2,8 @@
 
 use super::probe::Probe;
 use crate::case::{Case, Knob, Run, Text};
-use crate::engine::Stage;
 use crate::error::Result;
-use crate::verdict::Verdict;
+use crate::result::{Stage, Verdict};
 
 /// How far from a value that can't tell, such as the other side's own, a substitute is looked for.
 const MAX_SIDESTEP: u32 = 2;

@@ -3,8 +3,8 @@
 use super::probe::{Answer, Probe};
 use crate::case::{Case, Draw, Kind, Knob, Knobs, Model, Run, quote};
 use crate::error::Result;
-use crate::finding::Flip;
 use crate::model::WeightType;
+use crate::result::Flip;
 
 pub const BOTH: &str = "both";
 
@@ -27,7 +27,8 @@ pub fn plan(probe: &Probe) -> Result<[Vec<Change>; 2]> {
             let is_new = first.iter().all(|earlier| (&earlier.words, earlier.sides) != (&change.words, change.sides));
             let aligned = change.case.clone().map(|case| probe.aligned(case)).transpose()?.flatten();
             let Some(case) = aligned.filter(|_| is_new) else { continue };
-            if !changes_nothing(probe, &case)? && !probe.levels_sides(&case)? && probe.lab.refusal(&case)?.is_none() {
+            if !changes_nothing(probe, &case)? && !probe.levels_sides(&case)? && probe.harness.refusal(&case)?.is_none()
+            {
                 if knob.is_switch() { &mut first } else { &mut later }.push(change);
             }
         }
@@ -85,13 +86,13 @@ fn changes_nothing(probe: &Probe, changed: &Case) -> Result<bool> {
 
 fn uses_device(probe: &Probe) -> bool {
     let case = &probe.evidence.case;
-    let mut sides = [&case.a, &case.b].into_iter().zip(probe.lab.builds());
+    let mut sides = [&case.a, &case.b].into_iter().zip(probe.harness.builds());
     sides.any(|(run, build)| build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none"))
 }
 
 fn can_matter(probe: &Probe, knob: Knob) -> bool {
     // `-c` and `--chunks` say which positions are compared; the edges cover them.
-    probe.lab.builds().iter().any(|build| build.has(knob))
+    probe.harness.builds().iter().any(|build| build.has(knob))
         && !knob.presents_devices()
         && !matches!(knob, Knob::Chunk | Knob::Chunks)
         && (knob.spec().draw != Draw::Placement || uses_device(probe))
@@ -132,7 +133,7 @@ fn on_both(probe: &Probe, knob: Knob, value: Option<&str>) -> Change {
     let original = &probe.evidence.case;
     let mut case = original.with_knob(knob, value);
     // To a build that lacks a switch, the variable means nothing.
-    let [lacks_a, lacks_b] = probe.lab.builds().each_ref().map(|build| knob.is_switch() && !build.has(knob));
+    let [lacks_a, lacks_b] = probe.harness.builds().each_ref().map(|build| knob.is_switch() && !build.has(knob));
     if lacks_a {
         case.a = original.a.clone();
     }

@@ -12,9 +12,9 @@ mod tracing;
 use std::time::{Duration, Instant};
 
 use crate::case::{Case, Knob};
+use crate::compare::{Harness, Mode};
 use crate::error::Result;
-use crate::finding::{Evidence, Explanation, Flip, Trace};
-use crate::lab::{Care, Lab, Rate};
+use crate::result::{Evidence, Explanation, Flip, Rate, Trace};
 pub use bisect::{Bisection, State};
 use probe::Probe;
 
@@ -23,9 +23,9 @@ const MAX_FIRST_RUNS: u32 = 8;
 const MAX_TRACE_TIME: Duration = Duration::from_secs(60);
 
 /// Starts nothing after the deadline, and returns what it has by then.
-pub fn explain(lab: &mut Lab, evidence: &Evidence, deadline: Instant) -> Result<Explanation> {
+pub fn explain(harness: &mut Harness, evidence: &Evidence, deadline: Instant) -> Result<Explanation> {
     let mut explanation = Explanation::default();
-    let mut probe = Probe::new(lab, evidence, deadline);
+    let mut probe = Probe::new(harness, evidence, deadline);
     if !probe.calibrate()? {
         return Ok(explanation);
     }
@@ -39,16 +39,16 @@ pub fn explain(lab: &mut Lab, evidence: &Evidence, deadline: Instant) -> Result<
 }
 
 /// `None` where an engine can't trace, a side fails, or the case shows no fault even untraced.
-pub fn trace(lab: &mut Lab, case: &Case) -> Result<Option<Trace>> {
+pub fn trace(harness: &mut Harness, case: &Case) -> Result<Option<Trace>> {
     let deadline = Instant::now() + MAX_TRACE_TIME;
     for runs in 1..=MAX_FIRST_RUNS {
-        if !lab.builds().iter().all(|build| build.is_exact()) || Instant::now() > deadline {
+        if !harness.builds().iter().all(|build| build.is_exact()) || Instant::now() > deadline {
             break;
         }
-        let comparison = lab.compare(case, Care::Fresh)?;
+        let comparison = harness.compare(case, Mode::FreshContext)?;
         if comparison.is_finding(case) {
             let evidence = Evidence { case: case.clone(), comparison, rate: Rate { hits: 1, runs } };
-            return tracing::trace(&mut Probe::new(lab, &evidence, deadline));
+            return tracing::trace(&mut Probe::new(harness, &evidence, deadline));
         }
     }
     Ok(None)

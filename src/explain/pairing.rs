@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::engine::{Graph, Node, NodeId, Sketch};
+use crate::result::{Graph, Node, NodeId, Sketch};
 
 /// On each side, the nodes that play one part. There are several where some ubatches took another graph.
 type Members = [BTreeSet<NodeId>; 2];
@@ -67,7 +67,7 @@ impl<'a> Pairing<'a> {
         nodes.map(|node| &node.operation).collect::<BTreeSet<_>>().len() == 1
     }
 
-    /// The arguments of one operation pair up in order. Where the sides take different roads, pairing goes on from the
+    /// The arguments of one operation pair up in order. Where the sides take different paths, pairing goes on from the
     /// nearest nodes that both have.
     fn inputs_of(&self, members: &Members) -> BTreeSet<Members> {
         let mut arguments: BTreeMap<usize, Members> = BTreeMap::new();

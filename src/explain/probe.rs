@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use crate::case::{Case, Run, rules};
+use crate::compare::{Harness, Mode};
 use crate::error::Result;
-use crate::finding::Evidence;
-use crate::interrupt;
-use crate::lab::{Care, Lab, Rate};
-use crate::verdict::{Comparison, Verdict};
+use crate::result::{Comparison, Evidence, Rate, Verdict};
+use crate::sys::interrupt;
 
 /// The chance that a flaky fault hides in one probe. An explanation makes some fifty.
 const RISK: f64 = 0.002;
@@ -32,7 +31,7 @@ impl Answer {
 }
 
 pub struct Probe<'a> {
-    pub lab: &'a mut Lab,
+    pub harness: &'a mut Harness,
     pub evidence: &'a Evidence,
     deadline: Instant,
     /// How long the unchanged case takes.
@@ -43,8 +42,8 @@ pub struct Probe<'a> {
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(lab: &'a mut Lab, evidence: &'a Evidence, deadline: Instant) -> Probe<'a> {
-        Probe { lab, evidence, deadline, pace: Duration::ZERO, needs_fresh_process: false, rate: evidence.rate }
+    pub fn new(harness: &'a mut Harness, evidence: &'a Evidence, deadline: Instant) -> Probe<'a> {
+        Probe { harness, evidence, deadline, pace: Duration::ZERO, needs_fresh_process: false, rate: evidence.rate }
     }
 
     /// Whether the unchanged case shows the fault. If it didn't, every change would look like a cure.
@@ -75,10 +74,10 @@ impl<'a> Probe<'a> {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// Readies the lab for another run, unless there is no time for one.
+    /// Readies the harness for another run, unless there is no time for one.
     pub fn prepare(&mut self) -> bool {
         if self.needs_fresh_process {
-            self.lab.restart();
+            self.harness.restart();
         }
         self.time_left() > self.pace
     }
@@ -96,12 +95,12 @@ impl<'a> Probe<'a> {
     }
 
     pub fn one_build(&self) -> bool {
-        self.lab.builds()[0].is_same(&self.lab.builds()[1])
+        self.harness.builds()[0].is_same(&self.harness.builds()[1])
     }
 
     /// Whether llama.cpp does the same work for both runs.
     pub fn same_work(&self, a: &Run, b: &Run) -> Result<bool> {
-        let facts = self.lab.facts(&a.model)?;
+        let facts = self.harness.facts(&a.model)?;
         let rest = |run: &Run| {
             let mut run = run.clone();
             (run.side.knobs, run.side.build) = Default::default();
@@ -113,7 +112,7 @@ impl<'a> Probe<'a> {
     /// The case as its relation demands it, unless it no longer is of that relation.
     pub fn aligned(&self, mut case: Case) -> Result<Option<Case>> {
         let fits = rules::align(&mut case);
-        case.expect = self.lab.expectation(&case)?;
+        case.expect = self.harness.expectation(&case)?;
         Ok(fits.then_some(case))
     }
 
@@ -146,7 +145,8 @@ impl<'a> Probe<'a> {
                 return Ok(None);
             }
             let start = Instant::now();
-            let Some(comparison) = interrupt::until(Some(self.deadline), || self.lab.compare(case, Care::Fresh))?
+            let Some(comparison) =
+                interrupt::until(Some(self.deadline), || self.harness.compare(case, Mode::FreshContext))?
             else {
                 return Ok(None);
             };

@@ -2,9 +2,9 @@
 
 use super::probe::Probe;
 use crate::case::{Case, Draw, Expect, Knob, Knobs, Relation, Run, Side, cost};
+use crate::compare::{Harness, Mode, Which};
 use crate::error::Result;
-use crate::lab::{Care, Lab, Which};
-use crate::verdict::{Comparison, Verdict};
+use crate::result::{Comparison, Verdict};
 
 const REFERENCE: &str = "a plain CPU reference (one thread, -fa off, F32 cache, no devices)";
 
@@ -42,22 +42,23 @@ fn against_reference(probe: &mut Probe, side: usize, ubatch: u32) -> Result<Opti
     let run = [&case.a, &case.b][side];
     let against = Case { a: reference(run, ubatch), b: run.clone(), relation: Relation::Given, expect: Expect::Close };
     let chunks = comparison.a.summary.chunks.len().max(comparison.b.summary.chunks.len()).max(1);
-    if cost::seconds(&against.a, &probe.lab.facts(&run.model)?, chunks) > probe.time_left().as_secs_f64() {
+    if cost::seconds(&against.a, &probe.harness.facts(&run.model)?, chunks) > probe.time_left().as_secs_f64() {
         return Ok(None);
     }
-    let mut own_lab = None;
+    let mut own_harness = None;
     if !probe.one_build() {
         // Four copies of a large model wouldn't fit.
-        probe.lab.restart();
-        let build = &probe.lab.builds()[side];
-        own_lab = Some(Lab::new([build.clone(), build.clone()])?);
+        probe.harness.restart();
+        let build = &probe.harness.builds()[side];
+        own_harness = Some(Harness::new([build.clone(), build.clone()])?);
     }
     let mut last = None;
     for _ in 0..if probe.is_flaky() { probe.repeats() } else { 1 } {
         if !probe.prepare() {
             return Ok(None);
         }
-        let comparison = last.insert(own_lab.as_mut().unwrap_or(probe.lab).compare(&against, Care::Fresh)?);
+        let comparison =
+            last.insert(own_harness.as_mut().unwrap_or(probe.harness).compare(&against, Mode::FreshContext)?);
         if comparison.verdict > Verdict::Rounding {
             break;
         }
@@ -70,11 +71,11 @@ fn by_failure(probe: &mut Probe) -> Result<Option<String>> {
     let fails = [&comparison.a, &comparison.b].map(|side| side.failure.is_some() || side.non_finite.is_some());
     let Some(side) = fails.iter().position(|fails| *fails) else { return Ok(None) };
     let run = reference([&probe.evidence.case.a, &probe.evidence.case.b][side], 1);
-    let seconds = cost::seconds(&run, &probe.lab.facts(&run.model)?, run.batching().chunks.unwrap_or(1) as usize);
+    let seconds = cost::seconds(&run, &probe.harness.facts(&run.model)?, run.batching().chunks.unwrap_or(1) as usize);
     if seconds > probe.time_left().as_secs_f64() || !probe.prepare() {
         return Ok(None);
     }
-    let outcome = match probe.lab.run([Which::A, Which::B][side], &run)? {
+    let outcome = match probe.harness.run([Which::A, Which::B][side], &run)? {
         Ok(scores) if scores.rows.iter().all(|row| row.finite) => "runs",
         Err(failure) if Verdict::of_failure(&failure) == Verdict::Skipped => return Ok(None),
         _ => "fails too",

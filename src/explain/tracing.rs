@@ -3,10 +3,10 @@
 use super::culprit::{self, Measure};
 use super::probe::Probe;
 use crate::case::{Case, Expect, Knob, Relation, Route, Run};
+use crate::compare::{Mode, TracedRuns};
 use crate::error::Result;
-use crate::finding::Trace;
-use crate::lab::{Care, TracedRuns};
-use crate::verdict::{Comparison, Noise, Precision, Verdict};
+use crate::result::Trace;
+use crate::result::{Comparison, Noise, Precision, Verdict};
 
 /// A fault that tracing seems to hide gets at least this many runs, since its rate may be unknown.
 const MIN_RUNS: u32 = 4;
@@ -29,7 +29,7 @@ pub fn trace(probe: &mut Probe) -> Result<Option<Trace>> {
         let mut alone = run.clone();
         alone.side.knobs.set(Knob::Ubatch, 1);
         let stand_in = Case { a: alone, b: run.clone(), relation: Relation::Given, expect: Expect::Close };
-        let comparison = probe.lab.compare(&stand_in, Care::Fresh)?;
+        let comparison = probe.harness.compare(&stand_in, Mode::FreshContext)?;
         if matches!(comparison.verdict, Verdict::Wrong | Verdict::NonFinite) {
             let said = format!("The sides decode different tokens, so side {name} was traced against itself at -ub 1.");
             return Ok(trace_case(probe, &stand_in, &comparison)?.map(|trace| Trace {
@@ -47,7 +47,7 @@ fn trace_case(probe: &mut Probe, case: &Case, untraced: &Comparison) -> Result<O
         if !probe.prepare() {
             return Ok(None);
         }
-        let Some(traced) = probe.lab.run_traced(case)? else { return Ok(None) };
+        let Some(traced) = probe.harness.run_traced(case)? else { return Ok(None) };
         if shows_fault(&traced, untraced) {
             let measure = match untraced.verdict {
                 Verdict::Rounding => Measure::Bits,
@@ -60,10 +60,10 @@ fn trace_case(probe: &mut Probe, case: &Case, untraced: &Comparison) -> Result<O
 }
 
 fn shows_fault(traced: &TracedRuns, untraced: &Comparison) -> bool {
-    let is_loud = |noise: &Noise| noise.excess(traced.difference.level()) > 1.0;
+    let is_above_noise = |noise: &Noise| noise.excess(traced.difference.level()) > 1.0;
     !traced.all_finite
         || match untraced.verdict {
             Verdict::Rounding => traced.difference.differing > 0,
-            _ => untraced.noise.as_ref().is_some_and(is_loud),
+            _ => untraced.noise.as_ref().is_some_and(is_above_noise),
         }
 }

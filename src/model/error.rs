@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::error::Error;
+
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
     #[error("unknown {what} {name:?}; choose from {known}")]
@@ -19,6 +21,12 @@ pub enum ModelError {
     Read { path: PathBuf, cause: HeaderError },
     #[error("cannot write a generated model to {}: {cause}", path.display())]
     Write { path: PathBuf, cause: io::Error },
+}
+
+impl From<ModelError> for Error {
+    fn from(error: ModelError) -> Self {
+        Error::Input(error.to_string())
+    }
 }
 
 impl ModelError {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::escape::grouped;
 use crate::case::{Batching, Route, Run};
-use crate::finding::{Evidence, Trace};
+use crate::result::{Evidence, Trace};
 
 /// The plot's size in the SVG's units; the template leaves room for the labels around it.
 const WIDTH: f64 = 880.0;
@@ -38,7 +38,7 @@ struct Bar {
     width: f64,
     y: f64,
     height: f64,
-    loud: bool,
+    stands_out: bool,
     title: String,
 }
 
@@ -87,9 +87,9 @@ impl Chart {
             let (offset, &value) = group.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1))?;
             let room = step * group.len() as f64;
             let width = if room < 4.0 { room } else { (room * 0.8).min(MAX_BAR_WIDTH) };
-            let ((title, loud), y) = (describe(first + offset, value), scale.y(value));
+            let ((title, stands_out), y) = (describe(first + offset, value), scale.y(value));
             let x = rounded(first as f64 * step + (room - width) / 2.0);
-            (value > 0.0).then(|| Bar { x, width: rounded(width), y, height: rounded(HEIGHT - y), loud, title })
+            (value > 0.0).then(|| Bar { x, width: rounded(width), y, height: rounded(HEIGHT - y), stands_out, title })
         };
         let bars = (0..).step_by(together).zip(values.chunks(together)).filter_map(bar).collect();
         Chart { width: WIDTH, height: HEIGHT, bars, levels: scale.levels(), ..Chart::default() }
@@ -103,7 +103,7 @@ impl Chart {
         let scale = Scale::around(kls.iter().copied().chain(limits.clone()))?;
         let chunk = case.chunk_tokens() as usize;
         let (chunks, x) = (kls.len() / chunk, |token: f64| rounded(token * WIDTH / kls.len() as f64));
-        let describe = |token: usize, kl| (about_token(evidence, token, kl), is_loud(evidence, kl));
+        let describe = |token: usize, kl| (about_token(evidence, token, kl), is_above_noise(evidence, kl));
         let ticks = match chunks {
             1 => (0..chunk).step_by(tick_step(chunk)).map(|at| (x(at as f64 + 0.5), grouped(at as u64))).collect(),
             _ => (0..chunks)
@@ -150,7 +150,7 @@ pub fn kl_by_token(evidence: &Evidence) -> Vec<f64> {
 }
 
 /// Whether it is more than rounding explains at a typical position.
-pub fn is_loud(evidence: &Evidence, kl: f64) -> bool {
+pub fn is_above_noise(evidence: &Evidence, kl: f64) -> bool {
     evidence.comparison.noise.as_ref().is_none_or(|noise| kl > noise.limit.median)
 }
 

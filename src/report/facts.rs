@@ -7,10 +7,8 @@ use serde::Serialize;
 use super::escape::{grouped, shell};
 use super::script::Stock;
 use crate::case::{Case, Expect, Model, Relation, Route, Run, Side};
-use crate::engine::BuildInfo;
-use crate::finding::{Evidence, Finding, Flip, Trace};
-use crate::store::{FileNames, Variant, file_names};
-use crate::verdict::{Comparison, Level, SideResult, Verdict};
+use crate::result::{BuildInfo, Comparison, Evidence, Finding, Flip, Level, SideResult, Trace, Variant, Verdict};
+use crate::store::{FileNames, file_names};
 
 const MAX_CHUNKS: usize = 16;
 
@@ -97,7 +95,7 @@ impl<'a> Facts<'a> {
         hardware.extend(gpus.collect::<BTreeSet<_>>());
         let variants = [
             (Variant::Minimal, "Smallest case", Some(&finding.minimal)),
-            (Variant::Loud, "Loud case", finding.loud.as_ref()),
+            (Variant::Amplified, "Amplified case", finding.amplified.as_ref()),
             (Variant::Original, "On the original model", finding.original.as_ref()),
         ];
         let case_facts = |(variant, title, evidence): (Variant, _, Option<&Evidence>)| {
@@ -273,7 +271,7 @@ fn figures(Evidence { case, comparison, rate }: &Evidence) -> Vec<(&'static str,
         }
     }
     if let Some(noise) = &comparison.noise {
-        figures.extend(noise.yardstick.map(|yardstick| ("KL of harmless changes", level(yardstick))));
+        figures.extend(noise.measured.map(|measured| ("KL of harmless changes", level(measured))));
         figures.push(("KL that rounding explains", level(noise.limit)));
     }
     figures.extend(comparison.remark.clone().map(|remark| ("Remark", remark)));
@@ -337,7 +335,7 @@ fn trace(trace: &Trace) -> String {
 }
 
 fn stock_summary(stock: &Stock) -> String {
-    let case = if stock.is_loud { " on the loud case" } else { "" };
+    let case = if stock.is_amplified { " on the amplified case" } else { "" };
     match (&stock.obstacle, stock.exit_code) {
         (Some(obstacle), _) => format!("Stock llama-perplexity cannot show this fault: {obstacle}. Use repro.c."),
         (None, Some(1)) => format!("Stock llama-perplexity shows this fault{case}."),

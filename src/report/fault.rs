@@ -3,9 +3,7 @@
 use serde::Serialize;
 
 use crate::case::{Expect, Relation};
-use crate::engine::Stage;
-use crate::finding::Evidence;
-use crate::verdict::Verdict;
+use crate::result::{Evidence, Stage, Verdict};
 
 /// A flaky fault is repeated until the chance to have missed it is below this.
 const RISK_OF_MISSING: f64 = 0.01;

@@ -14,10 +14,10 @@ use minijinja::{Environment, UndefinedBehavior};
 use serde::Serialize;
 
 use crate::case::Model;
-use crate::engine::Build;
-use crate::finding::Finding;
+use crate::result::Finding;
+use crate::result::Verdict;
 use crate::store::RunFiles;
-use crate::verdict::Verdict;
+use crate::target::Build;
 
 /// What a campaign's index page shows.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -3,10 +3,10 @@
 use minijinja::{Value, context};
 use serde::Serialize;
 
-use super::chart::{Chart, about_token, is_loud, kl_by_token};
+use super::chart::{Chart, about_token, is_above_noise, kl_by_token};
 use super::escape::for_readers;
 use super::facts::Facts;
-use crate::finding::Finding;
+use crate::result::Finding;
 
 const MAX_TOKENS: usize = 6000;
 const MAX_TEXT_BYTES: usize = 30_000;
@@ -26,7 +26,7 @@ struct MarkedText {
 }
 
 pub fn render(finding: &Finding, facts: &Facts) -> String {
-    let cases = [Some(&finding.minimal), finding.loud.as_ref(), finding.original.as_ref()];
+    let cases = [Some(&finding.minimal), finding.amplified.as_ref(), finding.original.as_ref()];
     let context = context! {
         by_position => cases.into_iter().flatten().map(Chart::by_position).collect::<Vec<_>>(),
         by_layer => finding.explanation.trace.as_ref().and_then(Chart::by_layer),
@@ -54,7 +54,7 @@ fn marked_text(finding: &Finding) -> MarkedText {
         match (kls.get(token).filter(|kl| **kl > 0.0), stretches.last_mut()) {
             (Some(&kl), _) => stretches.push(Stretch {
                 text: piece.clone(),
-                mark: Some(if is_loud(evidence, kl) { "loud" } else { "faint" }),
+                mark: Some(if is_above_noise(evidence, kl) { "above-noise" } else { "faint" }),
                 title: Some(about_token(evidence, token, kl)),
             }),
             (None, Some(last)) if last.mark.is_none() => last.text.push_str(piece),

@@ -9,9 +9,8 @@ use super::escape::{around_home, c_string};
 use super::fault::{Fault, Symptom};
 use super::script::inherited_switches;
 use crate::case::{Batching, Case, Expect, Knob, Knobs, Model, Route, Run, Scope, Text};
-use crate::engine::Stage;
-use crate::finding::{Evidence, Finding};
-use crate::store::{FileNames, RunFiles, Variant, file_names};
+use crate::result::{Evidence, Finding, Stage, Variant};
+use crate::store::{FileNames, RunFiles, file_names};
 
 const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
 
@@ -35,10 +34,10 @@ struct ProgramSide<'a> {
     steps: Vec<Step<'a>>,
 }
 
-/// The loud case where a threshold must be cleared, and otherwise the smallest.
+/// The amplified case where a threshold must be cleared, and otherwise the smallest.
 fn evidence(finding: &Finding) -> (&Evidence, Variant) {
-    match &finding.loud {
-        Some(loud) if loud.case.expect == Expect::Close => (loud, Variant::Loud),
+    match &finding.amplified {
+        Some(amplified) if amplified.case.expect == Expect::Close => (amplified, Variant::Amplified),
         _ => (&finding.minimal, Variant::Minimal),
     }
 }

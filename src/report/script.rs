@@ -6,8 +6,8 @@ use serde::Serialize;
 use super::escape::shell;
 use super::fault::{Fault, Symptom};
 use crate::case::{Kind, Knob, Knobs, Model, Route, Run};
-use crate::finding::{Evidence, Finding};
-use crate::store::{FileNames, RunFiles, Variant, file_names};
+use crate::result::{Evidence, Finding, Variant};
+use crate::store::{FileNames, RunFiles, file_names};
 
 /// The least KL that the tool's 16-bit log-probabilities tell from their own rounding, which reaches 5e-9.
 const LEAST_KL: f64 = 5e-8;
@@ -18,7 +18,7 @@ const MAX_ROWS_OF_A_REAL_MODEL: usize = 256;
 pub struct Stock<'a> {
     pub evidence: &'a Evidence,
     names: FileNames,
-    pub is_loud: bool,
+    pub is_amplified: bool,
     /// Why it can't, where that is known without running it.
     pub obstacle: Option<String>,
     /// What repro.sh printed on the finding's own builds, and its exit code.
@@ -28,13 +28,13 @@ pub struct Stock<'a> {
 
 impl<'a> Stock<'a> {
     pub fn new(finding: &'a Finding, output: Option<&'a str>) -> Stock<'a> {
-        let loud = finding.loud.as_ref();
-        let evidence = loud.unwrap_or(&finding.minimal);
+        let amplified = finding.amplified.as_ref();
+        let evidence = amplified.unwrap_or(&finding.minimal);
         let last_line = output.and_then(|output| output.trim_end().lines().next_back());
         Stock {
             evidence,
-            names: file_names(finding, if loud.is_some() { Variant::Loud } else { Variant::Minimal }),
-            is_loud: loud.is_some(),
+            names: file_names(finding, if amplified.is_some() { Variant::Amplified } else { Variant::Minimal }),
+            is_amplified: amplified.is_some(),
             obstacle: obstacle(evidence),
             output,
             exit_code: last_line.and_then(|line| line.rsplit_once("exit code ")?.1.parse().ok()),

@@ -4,10 +4,10 @@ use std::process::Command;
 
 use super::*;
 use crate::case::{Case, Expect, Kind, Knob, Relation, Route, Run, Side};
-use crate::engine::{BuildInfo, Failure, FailureKind, Stage};
-use crate::finding::{Evidence, Explanation, Flip, Tensor, Trace};
-use crate::lab::Rate;
-use crate::verdict::{Comparison, Difference, Noise, Position, Precision, SideResult};
+use crate::result::{
+    BuildInfo, Comparison, Difference, Evidence, Explanation, Failure, FailureKind, Flip, Noise, Position, Precision,
+    Rate, SideResult, Stage, Tensor, Trace,
+};
 
 const NASTY: &str = "</script><img src=x> ``` `id` $(id) \"'\\ ??/ */ |\0\n# {{ x }}";
 
@@ -20,7 +20,7 @@ fn finding(verdict: Verdict, expect: Expect, b: Run) -> Finding {
     let mut comparison = Comparison::new(verdict, SideResult::default(), SideResult::default());
     let at = Some(Position { chunk: 1, position: 5 });
     comparison.noise =
-        Some(Noise::new(crate::verdict::Grain { precision: Precision::F32, half_sum: 0, positions: 100 }, None));
+        Some(Noise::new(crate::result::NoiseSources { precision: Precision::F32, half_sum: 0, positions: 100 }, None));
     comparison.difference = Some(Difference {
         compared: 3,
         differing: 2,
@@ -47,7 +47,7 @@ fn finding(verdict: Verdict, expect: Expect, b: Run) -> Finding {
     let case = Case { a: run("-t 1"), b, relation: Relation::Given, expect };
     Finding {
         minimal: Evidence { case, comparison, rate: Rate { hits: 3, runs: 10 } },
-        loud: None,
+        amplified: None,
         original: None,
         cause: NASTY.into(),
         fully_shrunk: true,
@@ -112,7 +112,7 @@ fn every_kind() -> Vec<Finding> {
         close(every_knob()),
         close(run("--fork-flag '*/'")),
         close(Run { prelude: vec![other_model.clone(), run("-t 2"), run("-t 1")], ..run("-t 1") }),
-        Finding { two_builds: true, loud: Some(close(other_model).minimal), ..close(run("-t 1")) },
+        Finding { two_builds: true, amplified: Some(close(other_model).minimal), ..close(run("-t 1")) },
         finding(Verdict::Rounding, Expect::Identical, Run { text: "other".into(), ..run("-t 1") }),
         finding(Verdict::Rounding, Expect::Identical, run("-t 2")),
         finding(Verdict::NonFinite, Expect::Close, run("-t 2")),

@@ -3,7 +3,7 @@
 use super::{Hit, Oracle, Size};
 use crate::case::{Case, Run};
 use crate::error::Result;
-use crate::lab::Rate;
+use crate::result::Rate;
 
 pub struct Fault<F> {
     shows: F,

@@ -16,7 +16,7 @@ pub use tokens::lengthened;
 
 use crate::case::{Case, Relation, Run, fingerprint, rules};
 use crate::error::Result;
-use crate::lab::Rate;
+use crate::result::Rate;
 
 /// The chance, with a flaky fault, of passing over a good candidate.
 const RISK: f64 = 0.03;
@@ -29,7 +29,7 @@ const HIGH_EDGE: u32 = 1000;
 /// One run of a candidate in which the fault showed.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Hit {
-    /// The token of the text, from 0, at which it was loudest.
+    /// The token of the text, from 0, at which it was largest.
     pub focus: Option<usize>,
 }
 
@@ -159,7 +159,7 @@ impl Shrinker<'_> {
     fn descend(&mut self, least: u32, mut known: u32, make: impl Fn(&Case, u32) -> Vec<Case>) -> Result<()> {
         let mut untried = least;
         let mut stride = 1u32;
-        // Closing in on a high edge is dear. One that an earlier round found is only checked from just below.
+        // Closing in on a high edge is expensive. One that an earlier round found is only checked from just below.
         let mut old_edge = Some(known).filter(|_| self.is_settling && known > HIGH_EDGE);
         while untried < known && !self.oracle.is_out_of_time() {
             let mut value = untried.saturating_add(stride - 1).min(untried + (known - untried) / 2);

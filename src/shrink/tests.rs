@@ -7,8 +7,8 @@ use super::made_up::Fault;
 use super::text::plain_text;
 use super::*;
 use crate::case::{Expect, Knob, Model, Relation, Side, Text};
+use crate::generate::{Random, arbitrary_case};
 use crate::model::{Recipe, WeightType};
-use crate::mutate::{Random, arbitrary_case};
 
 const STEADY: Rate = Rate { hits: 5, runs: 5 };
 

@@ -3,7 +3,7 @@
 use super::Shrinker;
 use crate::case::{Case, Run, Text, fingerprint};
 use crate::error::Result;
-use crate::perplexity::Tokens;
+use crate::result::Tokens;
 
 const PLAIN_WORDS: &str =
     "the boat left at dawn and we rowed until the town was a line on the water then the wind came up ";

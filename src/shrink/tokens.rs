@@ -138,7 +138,7 @@ pub fn fewer_sequences(shrinker: &mut Shrinker) -> Result<()> {
     })
 }
 
-/// The case with a longer chunk and more text, in which a faint fault may be loud.
+/// The case with a longer chunk and more text, in which a faint fault may stand out.
 pub fn lengthened(case: &Case, chunk: u32) -> Option<Case> {
     let mut longer = resized(case, chunk, Follow::Stay).edited(|run| {
         let filler = plain_text(8 * run.batching().tokens() as usize);

@@ -7,15 +7,15 @@ use std::sync::{Mutex, PoisonError};
 use super::discover::{Entry, children, discover};
 use super::load::{LoadOptions, Stored};
 use super::record::Record;
-use super::save::Draft;
+use super::save::Unsaved;
 use super::source::read_file;
 use super::{atomic, digest, note_once};
 use crate::case::limits::MAX_TEXT_BYTES;
 use crate::case::{Case, Text};
-use crate::engine::Setup;
 use crate::error::Result;
-use crate::finding::Finding;
-use crate::interrupt;
+use crate::result::Finding;
+use crate::sys::interrupt;
+use crate::target::Setup;
 
 const POOL: &str = "pool";
 const POOL_BOUND: Size = Size { cases: 4096, bytes: 256 << 20 };
@@ -82,14 +82,14 @@ impl Corpus {
     /// Adds a case to the pool, unless it is there already or the pool is full.
     pub fn add(&self, case: &Case, setup: &Setup) -> Result<bool> {
         // A pool case is worth trying on any build.
-        let draft = Draft::of_case(&case.edited(|run| run.side.build = None), setup)?.without_generated_models();
-        self.insert(&draft.record, |parent| draft.stage(parent, setup)).map(|path| path.is_some())
+        let unsaved = Unsaved::of_case(&case.edited(|run| run.side.build = None), setup)?.without_generated_models();
+        self.insert(&unsaved.record, |parent| unsaved.stage(parent, setup)).map(|path| path.is_some())
     }
 
     /// Adds a regression entry, and returns its folder unless it was there already.
     pub fn add_finding(&self, finding: &Finding, setup: &Setup) -> Result<Option<PathBuf>> {
-        let draft = Draft::of_finding(finding, setup)?.without_generated_models();
-        self.insert(&draft.record, |parent| draft.stage(parent, setup))
+        let unsaved = Unsaved::of_finding(finding, setup)?.without_generated_models();
+        self.insert(&unsaved.record, |parent| unsaved.stage(parent, setup))
     }
 
     /// Copies a finding or a pool case, and returns its new folder unless it was there already.

@@ -18,33 +18,33 @@ pub struct Rank {
 }
 
 #[derive(Clone, Debug)]
-pub struct Candidate {
-    pub ground: BTreeSet<u64>,
+pub struct Coverage {
+    pub features: BTreeSet<u64>,
     pub fault: Option<Fault>,
     pub rank: Rank,
 }
 
-/// The indices of the best entry of every fault, and of few others that together cover all the ground.
+/// The indices of the best entry of every fault, and of few others that together cover all the features.
 ///
 /// The true minimum is NP-hard. This is the greedy cover, less any entry that later choices made needless.
-pub fn cover(candidates: &[Candidate]) -> BTreeSet<usize> {
+pub fn cover(candidates: &[Coverage]) -> BTreeSet<usize> {
     let mut by_rank: Vec<usize> = (0..candidates.len()).collect();
     by_rank.sort_by_key(|&index| candidates[index].rank);
     let mut faults = BTreeSet::new();
     by_rank.retain(|&index| candidates[index].fault.as_ref().is_some_and(|fault| faults.insert(fault)));
     let mut kept: BTreeSet<usize> = by_rank.into_iter().collect();
-    let mut covered: BTreeSet<u64> = kept.iter().flat_map(|&index| &candidates[index].ground).copied().collect();
+    let mut covered: BTreeSet<u64> = kept.iter().flat_map(|&index| &candidates[index].features).copied().collect();
 
     // A gain only ever falls, so the one in the queue is a bound that is checked when its turn comes.
     let entry = |index: usize, gain| (gain, Reverse(candidates[index].rank), Reverse(index));
     let mut queue: BinaryHeap<_> = (0..candidates.len()).map(|index| entry(index, usize::MAX)).collect();
     let mut chosen = Vec::new();
     while let Some((bound, _, Reverse(index))) = queue.pop() {
-        match candidates[index].ground.difference(&covered).count() {
+        match candidates[index].features.difference(&covered).count() {
             0 => {}
             gain if gain < bound => queue.push(entry(index, gain)),
             _ => {
-                covered.extend(&candidates[index].ground);
+                covered.extend(&candidates[index].features);
                 chosen.push(index);
             }
         }
@@ -52,8 +52,8 @@ pub fn cover(candidates: &[Candidate]) -> BTreeSet<usize> {
     kept.extend(&chosen);
     for index in chosen {
         let is_elsewhere =
-            |feature| kept.iter().any(|&other| other != index && candidates[other].ground.contains(feature));
-        if candidates[index].ground.iter().all(is_elsewhere) {
+            |feature| kept.iter().any(|&other| other != index && candidates[other].features.contains(feature));
+        if candidates[index].features.iter().all(is_elsewhere) {
             kept.remove(&index);
         }
     }
@@ -66,9 +66,9 @@ mod tests {
 
     use super::*;
 
-    fn candidate(ground: BTreeSet<u64>, cause: Option<u8>, tokens: u64) -> Candidate {
+    fn candidate(features: BTreeSet<u64>, cause: Option<u8>, tokens: u64) -> Coverage {
         let fault = cause.map(|cause| Fault { cause: cause.to_string(), build_hashes: Default::default() });
-        Candidate { ground, fault, rank: Rank { unshrunk: false, tokens } }
+        Coverage { features, fault, rank: Rank { unshrunk: false, tokens } }
     }
 
     #[test]
@@ -82,16 +82,16 @@ mod tests {
         #![proptest_config(crate::seeded_properties(256))]
 
         #[test]
-        fn all_ground_and_every_fault_stay_and_nothing_needless(
+        fn all_features_and_every_fault_stay_and_nothing_needless(
             entries in proptest::collection::vec(
                 (proptest::collection::btree_set(0..20u64, 0..6), proptest::option::weighted(0.2, 0..3u8), 0..9u64),
                 0..30,
             ),
         ) {
-            let all: Vec<_> = entries.into_iter().map(|(ground, cause, tokens)| candidate(ground, cause, tokens)).collect();
+            let all: Vec<_> = entries.into_iter().map(|(features, cause, tokens)| candidate(features, cause, tokens)).collect();
             let worth = |indices: &BTreeSet<usize>| -> (BTreeSet<_>, BTreeSet<_>) {
                 let each = || indices.iter().map(|&index| &all[index]);
-                (each().flat_map(|one| &one.ground).collect(), each().flat_map(|one| &one.fault).collect())
+                (each().flat_map(|one| &one.features).collect(), each().flat_map(|one| &one.fault).collect())
             };
             let kept = cover(&all);
             prop_assert_eq!(worth(&kept), worth(&(0..all.len()).collect()));

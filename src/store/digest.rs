@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use sha2::{Digest, Sha256};
 
 use crate::error::{IoContext, Result};
-use crate::terminal::note;
+use crate::sys::terminal::note;
 
 const REMEMBERED_FILES: usize = 4096;
 const QUICK_BYTES: u64 = 64 << 20;

@@ -22,7 +22,7 @@ pub enum Entry {
 fn is_entry_folder(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let named_like_one = name.rsplit_once('-').is_some_and(|(kind, hash)| {
-        let is_kind = kind == "case" || serde_json::from_value::<crate::verdict::Verdict>(kind.into()).is_ok();
+        let is_kind = kind == "case" || serde_json::from_value::<crate::result::Verdict>(kind.into()).is_ok();
         is_kind && hash.len() == NAME_DIGITS && hash.bytes().all(|digit| digit.is_ascii_hexdigit())
     });
     named_like_one || [FINDING_FILE, CASE_FILE].iter().any(|record| path.join(record).symlink_metadata().is_ok())

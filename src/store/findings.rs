@@ -6,14 +6,13 @@ use super::discover::{UNCONFIRMED, children};
 use super::home::{rewritten, with_home};
 use super::load::Stored;
 use super::record::{FINDING_FILE, Record, is_plain_name};
-use super::save::Draft;
+use super::save::Unsaved;
 use super::zipped::{self, MAX_ZIP_BYTES, ZIP_FILE};
 use super::{atomic, note_once};
 use crate::case::Model;
-use crate::engine::{BuildInfo, Setup};
 use crate::error::{IoContext, Result, bad_input};
-use crate::finding::Finding;
-use crate::verdict::Verdict;
+use crate::result::{BuildInfo, Finding, Verdict};
+use crate::target::Setup;
 
 /// The oldest make way for the newest.
 const MAX_UNCONFIRMED: usize = 50;
@@ -74,14 +73,14 @@ impl Findings {
 
     /// Replaces an earlier save of the same case. `extra` holds the reports, by file name.
     pub fn save(&self, finding: &Finding, setup: &Setup, extra: &[(String, Vec<u8>)]) -> Result<PathBuf> {
-        let draft = Draft::of_finding(finding, setup)?;
-        let folder = draft.stage(&self.folder, setup)?;
+        let unsaved = Unsaved::of_finding(finding, setup)?;
+        let folder = unsaved.stage(&self.folder, setup)?;
         for (name, content) in extra {
             folder.write(plain(name)?, &content[..])?;
         }
-        let texts = draft.files.texts.iter().map(|(name, _)| name.as_str());
+        let texts = unsaved.files.texts.iter().map(|(name, _)| name.as_str());
         let (generated, twins): (Vec<_>, Vec<_>) =
-            draft.files.models.iter().partition(|(_, model)| matches!(model, Model::Generated(_)));
+            unsaved.files.models.iter().partition(|(_, model)| matches!(model, Model::Generated(_)));
         let mut names: Vec<&str> = [FINDING_FILE].into_iter().chain(texts).collect();
         names.extend(extra.iter().map(|(name, _)| name.as_str()));
         names.extend(twins.iter().chain(&generated).map(|(name, _)| name.as_str()));
@@ -98,7 +97,7 @@ impl Findings {
     /// Keeps a case that showed a fault once and never again.
     pub fn save_unconfirmed(&self, finding: &Finding, setup: &Setup) -> Result<PathBuf> {
         let parent = self.folder.join(UNCONFIRMED);
-        let path = Draft::of_finding(finding, setup)?.without_generated_models().stage(&parent, setup)?.publish()?;
+        let path = Unsaved::of_finding(finding, setup)?.without_generated_models().stage(&parent, setup)?.publish()?;
         let mut others = children(&parent);
         others.retain(|other| *other != path);
         others.sort_by_cached_key(|other| other.metadata().and_then(|status| status.modified()).ok());

@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::engine::host;
 use crate::error::{Error, Result};
+use crate::sys::host;
 
 /// The home folder as the environment spells it, then with its links resolved.
 static HOMES: LazyLock<Vec<String>> = LazyLock::new(|| {

@@ -12,10 +12,10 @@ use super::source::Source;
 use super::{digest, note_once, printable, twins};
 use crate::case::limits::MAX_TEXT_BYTES;
 use crate::case::{Case, Model, Run, Side, Text, quote};
-use crate::engine::Setup;
 use crate::error::{Error, IoContext, Result, bad_input};
-use crate::finding::{Evidence, Finding};
 use crate::model::Twin;
+use crate::result::{Evidence, Finding};
+use crate::target::Setup;
 
 const MAX_MESSAGE_CHARACTERS: usize = 600;
 
@@ -61,7 +61,7 @@ impl Stored {
             Ok(Evidence { case: self.resolve(&case, options, setup)?, comparison, rate })
         };
         let minimal = evidence(record.minimal)?;
-        let loud = record.loud.map(&mut evidence).transpose()?;
+        let amplified = record.amplified.map(&mut evidence).transpose()?;
         // The point of a twin is that its finding can do without the user's model.
         let original = record.original.map(&mut evidence).transpose().unwrap_or_else(|error| {
             note_once(format!("going on without the case on the original model: {error}"));
@@ -69,7 +69,7 @@ impl Stored {
         });
         Ok(Finding {
             minimal,
-            loud,
+            amplified,
             original,
             cause: record.cause,
             fully_shrunk: record.fully_shrunk,

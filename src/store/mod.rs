@@ -24,14 +24,14 @@ use std::sync::{Mutex, PoisonError};
 
 pub use atomic::{prepare_for, write_named};
 pub use corpus::Corpus;
-pub use cover::{Candidate, cover};
+pub use cover::{Coverage, cover};
 pub use discover::{Entry, discover, stored_under};
 pub use findings::Findings;
 pub use home::without_home;
 pub use load::{LoadOptions, Stored, load};
-pub use names::{FileNames, RunFiles, Variant, file_names};
+pub use names::{FileNames, RunFiles, file_names};
 
-use crate::terminal::note;
+use crate::sys::terminal::note;
 
 /// Text from a file, with nothing left in it that a terminal would act on.
 pub fn printable(text: &str) -> String {

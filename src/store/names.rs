@@ -1,34 +1,7 @@
 //! Which file of a finding holds each text and model.
 
 use crate::case::{Case, Model, Run, Text};
-use crate::finding::{Evidence, Finding};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Variant {
-    Minimal,
-    Loud,
-    Original,
-}
-
-impl Variant {
-    pub const ALL: [Variant; 3] = [Variant::Minimal, Variant::Loud, Variant::Original];
-
-    pub fn of(self, finding: &Finding) -> Option<&Evidence> {
-        match self {
-            Variant::Minimal => Some(&finding.minimal),
-            Variant::Loud => finding.loud.as_ref(),
-            Variant::Original => finding.original.as_ref(),
-        }
-    }
-
-    fn prefix(self) -> &'static str {
-        match self {
-            Variant::Minimal => "",
-            Variant::Loud => "loud-",
-            Variant::Original => "original-",
-        }
-    }
-}
+use crate::result::{Finding, Variant};
 
 /// Shaped like a case. Runs with equal texts or models share a file, across variants too.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,7 +35,7 @@ pub(super) struct Namer {
 
 impl Namer {
     pub fn case(&mut self, case: &Case, variant: Variant) -> FileNames {
-        let prefix = variant.prefix();
+        let prefix = prefix(variant);
         let mut a = self.run(&case.a, format!("{prefix}data.txt"), format!("{prefix}model.gguf"));
         let mut b = self.run(&case.b, format!("{prefix}data-b.txt"), format!("{prefix}model-b.gguf"));
         let mut numbers = 1..;
@@ -89,4 +62,13 @@ fn name_of<T: Clone + PartialEq>(named: &mut Vec<(String, T)>, content: &T, fres
         named.push((fresh.clone(), content.clone()));
         fresh
     })
+}
+
+/// Part of format 1.
+fn prefix(variant: Variant) -> &'static str {
+    match variant {
+        Variant::Minimal => "",
+        Variant::Amplified => "loud-",
+        Variant::Original => "original-",
+    }
 }

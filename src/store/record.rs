@@ -8,12 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::digest;
 use crate::case::limits::MAX_PRELUDE_RUNS;
 use crate::case::{Expect, Knobs, Relation, Route, is_variable_name};
-use crate::engine::BuildInfo;
-use crate::engine::host::Hardware;
-use crate::finding::{Explanation, Origin};
-use crate::lab::Rate;
 use crate::model::Recipe;
-use crate::verdict::Comparison;
+use crate::result::{BuildInfo, Comparison, Explanation, Origin, Rate};
+use crate::sys::host::Hardware;
 
 pub const FORMAT: u64 = 1;
 pub const FINDING_FILE: &str = "finding.json";
@@ -34,8 +31,8 @@ pub struct FindingRecord {
     pub hardware: Hardware,
     pub origin: Origin,
     pub minimal: EvidenceRecord,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub loud: Option<EvidenceRecord>,
+    #[serde(rename = "loud", default, skip_serializing_if = "Option::is_none")]
+    pub amplified: Option<EvidenceRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub original: Option<EvidenceRecord>,
     #[serde(default)]
@@ -204,7 +201,7 @@ impl Record {
 
 impl FindingRecord {
     fn evidence(&self) -> impl Iterator<Item = &EvidenceRecord> {
-        [&self.minimal].into_iter().chain(&self.loud).chain(&self.original)
+        [&self.minimal].into_iter().chain(&self.amplified).chain(&self.original)
     }
 }
 

@@ -6,18 +6,18 @@ use std::path::Path;
 use super::atomic::NewFolder;
 use super::digest;
 use super::home::{rewritten, without_home};
-use super::names::{Namer, RunFiles, Variant};
+use super::names::{Namer, RunFiles};
 use super::record::{
     CaseRecord, EvidenceRecord, FORMAT, FileRecord, FindingRecord, ModelRecord, PoolRecord, Record, RunRecord,
     SideRecord,
 };
 use crate::case::{Case, Model, Run};
-use crate::engine::Setup;
 use crate::error::{IoContext, Result};
-use crate::finding::{Evidence, Explanation, Finding};
+use crate::result::{Evidence, Explanation, Finding, Variant};
+use crate::target::Setup;
 
 /// An entry that is ready to be written.
-pub struct Draft {
+pub struct Unsaved {
     pub record: Record,
     pub files: Namer,
 }
@@ -28,11 +28,11 @@ struct Recorder<'a> {
     hashes_models: bool,
 }
 
-impl Draft {
-    pub fn of_finding(finding: &Finding, setup: &Setup) -> Result<Draft> {
+impl Unsaved {
+    pub fn of_finding(finding: &Finding, setup: &Setup) -> Result<Unsaved> {
         let mut recorder = Recorder { setup, files: Namer::default(), hashes_models: true };
         let minimal = recorder.evidence(&finding.minimal, Variant::Minimal)?;
-        let [loud, original] = [Variant::Loud, Variant::Original]
+        let [amplified, original] = [Variant::Amplified, Variant::Original]
             .map(|variant| variant.of(finding).map(|evidence| recorder.evidence(evidence, variant)).transpose());
         let record = FindingRecord {
             format: FORMAT,
@@ -43,24 +43,24 @@ impl Draft {
             hardware: finding.hardware.clone(),
             origin: finding.origin.clone(),
             minimal,
-            loud: loud?,
+            amplified: amplified?,
             original: original?,
             explanation: finite(finding.explanation.clone()),
             pieces: Vec::new(),
         };
         // Pieces are the model's words, in which `~` is no path.
         let record = FindingRecord { pieces: finding.pieces.clone(), ..rewritten(&record, without_home)? };
-        Ok(Draft { record: Record::Finding(record.into()), files: recorder.files })
+        Ok(Unsaved { record: Record::Finding(record.into()), files: recorder.files })
     }
 
-    pub fn of_case(case: &Case, setup: &Setup) -> Result<Draft> {
+    pub fn of_case(case: &Case, setup: &Setup) -> Result<Unsaved> {
         let mut recorder = Recorder { setup, files: Namer::default(), hashes_models: false };
         let record = PoolRecord { format: FORMAT, case: recorder.case(case, Variant::Minimal)? };
-        Ok(Draft { record: Record::Pool(rewritten(&record, without_home)?.into()), files: recorder.files })
+        Ok(Unsaved { record: Record::Pool(rewritten(&record, without_home)?.into()), files: recorder.files })
     }
 
     /// Leaves out the models that their recipes make again.
-    pub fn without_generated_models(mut self) -> Draft {
+    pub fn without_generated_models(mut self) -> Unsaved {
         self.files.models.retain(|(_, model)| !matches!(model, Model::Generated(_)));
         self
     }

@@ -10,11 +10,13 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::case::{Case, Expect, Knob, Model, Relation, Route, Run, Side, Text};
-use crate::engine::{BuildInfo, EngineChoice, Failure, FailureKind, Setup, Stage, host};
-use crate::finding::{Evidence, Finding, Tensor, Trace};
-use crate::lab::Rate;
 use crate::model::{Recipe, WeightType};
-use crate::verdict::{Comparison, SideResult, Verdict};
+use crate::result::{
+    BuildInfo, Comparison, Evidence, Failure, FailureKind, Finding, Rate, SideResult, Stage, Tensor, Trace, Variant,
+    Verdict,
+};
+use crate::sys::host;
+use crate::target::{EngineChoice, Setup};
 
 pub(super) struct Bench {
     folder: TempDir,
@@ -27,7 +29,7 @@ impl Bench {
         let mut setup = Setup::new(EngineChoice::Auto, false).unwrap();
         let private = Arc::get_mut(&mut setup).unwrap();
         private.cache = folder.path().join("cache");
-        private.models = crate::engine::Models::new(&private.cache);
+        private.models = crate::target::Models::new(&private.cache);
         Bench { folder, setup }
     }
 
@@ -71,7 +73,7 @@ fn evidence(case: Case) -> Evidence {
 fn finding(case: Case) -> Finding {
     Finding {
         minimal: evidence(case),
-        loud: None,
+        amplified: None,
         original: None,
         cause: "a cause".into(),
         fully_shrunk: true,
@@ -98,9 +100,9 @@ fn every_variant_comes_back_from_the_folder_the_record_and_the_zip() {
     minimal.b.text = Text::from(&b"\xe9 two"[..]);
     minimal.b.route = Route::Redo { at: 2, count: 3 };
     minimal.b.prelude = vec![minimal.a.clone(), case("three").with_model(&Model::Generated(recipe(1))).a];
-    let loud = Some(evidence(minimal.with_text(&minimal.a.text, &"louder".into())));
+    let amplified = Some(evidence(minimal.with_text(&minimal.a.text, &"longer".into())));
     let original = Some(evidence(case("three").with_model(&Model::File(bench.model_file("mine.gguf", 2)))));
-    let saved = Finding { loud, original, ..finding(minimal) };
+    let saved = Finding { amplified, original, ..finding(minimal) };
     let extra = [("repro.sh".to_owned(), b"#!/bin/sh\n".to_vec())];
     let path = bench.findings().save(&saved, &bench.setup, &extra).unwrap();
     assert_eq!(
@@ -113,8 +115,11 @@ fn every_variant_comes_back_from_the_folder_the_record_and_the_zip() {
     for form in [path.clone(), path.join("finding.json"), path.join("finding.zip")] {
         assert_eq!(bench.load(&form), saved);
     }
-    let loud = file_names(&saved, Variant::Loud);
-    assert_eq!([&loud.a.text, &loud.b.text, &loud.b.prelude[0].text], ["loud-data.txt", "data-b.txt", "loud-data.txt"]);
+    let amplified = file_names(&saved, Variant::Amplified);
+    assert_eq!(
+        [&amplified.a.text, &amplified.b.text, &amplified.b.prelude[0].text],
+        ["loud-data.txt", "data-b.txt", "loud-data.txt"]
+    );
     let original = file_names(&saved, Variant::Original).a;
     assert_eq!((original.text.as_str(), original.model), ("prelude-2.txt", None));
 }
@@ -211,7 +216,7 @@ proptest! {
     #[test]
     fn any_case_of_the_mutator_comes_back_from_a_corpus(bytes in proptest::collection::vec(any::<u8>(), 0..200)) {
         let bench = Bench::new();
-        let case = crate::mutate::arbitrary_case(&mut arbitrary::Unstructured::new(&bytes));
+        let case = crate::generate::arbitrary_case(&mut arbitrary::Unstructured::new(&bytes));
         let corpus = Corpus::open(&bench.path("corpus")).unwrap();
         prop_assert!(corpus.add(&case, &bench.setup).unwrap());
         prop_assert!(!corpus.add(&case, &bench.setup).unwrap());

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::{atomic, digest};
-use crate::engine::Setup;
 use crate::error::Result;
+use crate::target::Setup;
 
 const MAX_IDLE_BYTES: u64 = 1 << 30;
 /// A twin that was asked for this recently may still be in the hands of a shrinker.

@@ -1,0 +1,50 @@
+//! Whether a fault shows again in fresh processes, and how often.
+
+use std::time::{Duration, Instant};
+
+use super::{Harness, Mode};
+use crate::case::Case;
+use crate::error::Result;
+use crate::result::{Comparison, Rate, Verdict};
+use crate::target::Timeout;
+
+const MAX_RUNS: u32 = 10;
+/// This many hits without a miss end a confirmation early.
+const STEADY_RUNS: u32 = 5;
+/// Where runs are so slow that this is over, two hits do.
+const SLOW_CONFIRMATION: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub struct Confirmation {
+    pub rate: Rate,
+    /// The first hit, with its measured noise.
+    pub hit: Option<Comparison>,
+}
+
+impl Harness {
+    /// Runs the case up to 10 times, each in fresh processes. With `like`, only that kind of fault is a hit.
+    pub fn confirm(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Confirmation> {
+        let mut confirmation = Confirmation { rate: Rate::default(), hit: None };
+        let start = Instant::now();
+        self.set_timeout(Timeout::Full);
+        while confirmation.rate.runs < MAX_RUNS {
+            self.restart();
+            let comparison =
+                self.compare(case, if confirmation.hit.is_none() { Mode::MeasureNoise } else { Mode::FreshContext })?;
+            let alike = like.or(confirmation.hit.as_ref()).is_none_or(|like| comparison.matches(like));
+            let hit = alike && self.is_finding(case, &comparison)?;
+            confirmation.rate.record(hit);
+            // Each run of a hang costs its whole time limit.
+            let enough = match comparison.verdict {
+                Verdict::Hang => 1,
+                _ if start.elapsed() > SLOW_CONFIRMATION => 2,
+                _ => STEADY_RUNS,
+            };
+            confirmation.hit = confirmation.hit.or(hit.then_some(comparison));
+            if !confirmation.rate.is_flaky() && confirmation.rate.runs >= enough {
+                break;
+            }
+        }
+        Ok(confirmation)
+    }
+}

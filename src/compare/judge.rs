@@ -1,0 +1,192 @@
+//! The extra runs that tell `rounding` from `wrong`: measuring the noise, and second opinions on mixtures of experts.
+
+use super::{Harness, Kept, Mode, Which};
+use crate::case::{Case, Knob, Model, Run, Text, rules};
+use crate::error::Result;
+use crate::model::ModelFacts;
+use crate::result::{Comparison, Difference, Level, Noise, NoiseSources, Precision, Verdict};
+use crate::target::RunOptions;
+use crate::worker::{KeptRows, Slot};
+
+/// Rounding to the tool engine's 16-bit log-probabilities, in steps of 16 / 65535, gives a KL of under 1e-8.
+pub const TOOL_RESOLUTION: f64 = 5e-8;
+/// A flipped expert is a coincidence, and doesn't strike the same positions this many more times.
+const REROLLS: u64 = 3;
+/// KL goes with the square of the step, which is 16 times as large.
+const FOUR_BITS_OVER_EIGHT: f64 = 256.0;
+/// Using every expert is affordable only on models this small.
+const MAX_ALL_EXPERTS_BYTES: u64 = 256 << 20;
+
+impl Harness {
+    pub(super) fn judge(
+        &mut self,
+        case: &Case,
+        kept: [&Kept; 2],
+        difference: &Difference,
+        mode: Mode,
+        comparison: &mut Comparison,
+    ) -> Result<()> {
+        let sources = self.sources(case, difference.measured)?;
+        let facts = self.facts(&case.a.model)?;
+        let level = difference.level();
+        let mut noise = Noise::new(sources, None);
+        let mut explained = noise.excess(level) <= 1.0;
+        if mode == Mode::MeasureNoise || !(explained || Noise::is_beyond_doubt(sources, level)) {
+            let mut measured = self.measure_noise(Which::A, &case.a, kept[0])?;
+            // A faulty side may be noisy under harmless changes too, so the less noisy side counts.
+            if Noise::new(sources, Some(measured)).limit != noise.limit {
+                measured = measured.at_most(self.measure_noise(Which::B, &case.b, kept[1])?);
+            }
+            let measured = measured.at_least(self.cache_noise(case, kept)?, FOUR_BITS_OVER_EIGHT);
+            noise = Noise::new(sources, Some(measured));
+            explained = noise.excess(level) <= 1.0;
+        }
+        if !explained
+            && facts.experts > facts.experts_used
+            && self.flips_explain(case, &facts, difference, sources, &noise)?
+        {
+            explained = true;
+            comparison.remark =
+                Some("rounding tipped the choice of experts: it doesn't recur without that chance".into());
+        }
+        comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
+        comparison.noise = Some(noise);
+        Ok(())
+    }
+
+    fn sources(&self, case: &Case, positions: usize) -> Result<NoiseSources> {
+        let mut sources = NoiseSources { precision: Precision::F32, half_sum: 0, positions };
+        for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
+            let facts = self.facts(&run.model)?;
+            let uses_device = build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none");
+            sources.precision = sources.precision.max(Precision::of(run, &facts, uses_device, build.is_exact()));
+            sources.half_sum = sources.half_sum.max(NoiseSources::half_sum(run, &facts, uses_device));
+        }
+        Ok(sources)
+    }
+
+    /// Some trained models have outliers that a coarse cache ruins. An 8-bit cache tells how much this one minds.
+    fn cache_noise(&mut self, case: &Case, kept: [&Kept; 2]) -> Result<Level> {
+        let coarse =
+            |run: &Run, knob| rules::is_quantized_cache(&run.side.knobs, knob) && !run.side.knobs.is(knob, "q8_0");
+        for (which, fine, other) in [(Which::A, &case.a, &case.b), (Which::B, &case.b, &case.a)] {
+            let mut eight_bit = fine.clone();
+            for knob in
+                [Knob::CacheK, Knob::CacheV].into_iter().filter(|knob| coarse(other, *knob) && !coarse(fine, *knob))
+            {
+                eight_bit.side.knobs.set(knob, "q8_0");
+            }
+            if eight_bit != *fine && case.recipe().is_none() {
+                return Ok(self.change(which, fine, &eight_bit, kept[which as usize])?.unwrap_or_default());
+            }
+        }
+        Ok(Level::default())
+    }
+
+    /// What changes known to be harmless do to one side's run.
+    fn measure_noise(&mut self, which: Which, run: &Run, kept: &Kept) -> Result<Level> {
+        let mut levels = Vec::new();
+        for changed in harmless_changes(run) {
+            levels.extend(self.change(which, run, &changed, kept)?);
+        }
+        Ok(Level::middle(&levels))
+    }
+
+    /// What one change does to a run, if the build allows it and it changes anything.
+    fn change(&mut self, which: Which, run: &Run, changed: &Run, kept: &Kept) -> Result<Option<Level>> {
+        let (facts, build) = (self.facts(&run.model)?, &self.builds[which as usize]);
+        let is_refused =
+            rules::refusal(changed, &facts, build.max_sequences).or(build.objection(&changed.side)).is_some();
+        if is_refused || rules::effective(changed, &facts) == rules::effective(run, &facts) {
+            return Ok(None);
+        }
+        let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: kept.keep.clone() };
+        let other = self.run_keeping(which, changed, options)?.ok();
+        other.map(|other| Ok(self.difference(kept, &other)?.level())).transpose()
+    }
+
+    /// Near a tie, rounding sends a token to another expert, which moves the logits far on a healthy build. That can't happen when
+    /// every expert is used; and with other weights or text it strikes elsewhere, where a fault strikes again.
+    fn flips_explain(
+        &mut self,
+        case: &Case,
+        facts: &ModelFacts,
+        difference: &Difference,
+        sources: NoiseSources,
+        noise: &Noise,
+    ) -> Result<bool> {
+        if facts.bytes <= MAX_ALL_EXPERTS_BYTES && !case.a.side.knobs.is_set(Knob::OverrideKv) {
+            let all = format!("{}.expert_used_count=int:{}", facts.architecture, facts.experts);
+            let without_choice = self.second_opinion(&case.with_knob(Knob::OverrideKv, Some(&all)))?;
+            if without_choice.is_some_and(|other| noise.excess(difference.common_with(&[other])) > 1.0) {
+                return Ok(false);
+            }
+        }
+        // Below F32, flips are common enough that later positions always feel some, as they feel quantized weights.
+        let precision = if noise.precision == Precision::F32 {
+            Precision::F32
+        } else {
+            noise.precision.max(Precision::QuantizedWeights)
+        };
+        let noise = Noise::new(NoiseSources { precision, ..sources }, noise.measured);
+        let mut others = Vec::new();
+        for reroll in 1..=REROLLS {
+            if noise.excess(difference.common_with(&others)) <= 1.0 {
+                break;
+            }
+            others.extend(self.second_opinion(&rerolled(case, reroll))?);
+        }
+        // Rounding falls the same way every time. What comes and goes is a race, which a reroll can miss by luck.
+        let recurs = |again: Difference| {
+            let mut pairs = again.kl_by_position.iter().zip(&difference.kl_by_position);
+            pairs.all(|(again, first)| again.is_none() || first.is_none() || again == first)
+        };
+        Ok(noise.excess(difference.common_with(&others)) <= 1.0 && self.second_opinion(case)?.is_some_and(recurs))
+    }
+
+    fn second_opinion(&mut self, case: &Case) -> Result<Option<Difference>> {
+        match self.run_both(case, Mode::FreshContext, [Slot::SpareA, Slot::SpareB], &KeptRows::Spread)? {
+            [Ok(a), Ok(b)] => self.difference(&a, &b).map(Some),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn harmless_changes(run: &Run) -> Vec<Run> {
+    let knobs = &run.side.knobs;
+    let changed = |changes: &[(Knob, &str)]| {
+        let mut run = Run { prelude: Vec::new(), ..run.clone() };
+        changes.iter().for_each(|(knob, value)| run.side.knobs.put(*knob, Some(value)));
+        run
+    };
+    let other = |knob, usual, instead| if knobs.is(knob, usual) { instead } else { usual };
+    // Small ubatches take other kernels than large ones; 1 and 3 would be too slow for a long chunk.
+    let batching = run.batching();
+    let ubatch = match (batching.ubatch.min(batching.largest_call()), batching.tokens()) {
+        (..8, _) => "512",
+        (_, ..=64) => "1",
+        _ => "7",
+    };
+    let cache = other(Knob::CacheK, "f16", "f32");
+    let mut runs = vec![
+        changed(&[(Knob::Ubatch, ubatch), (Knob::Threads, "1")]),
+        changed(&[(Knob::FlashAttention, other(Knob::FlashAttention, "off", "on"))]),
+        changed(&[(Knob::NoRepack, other(Knob::NoRepack, "off", "on"))]),
+    ];
+    // Few threads make small ubatches quick only on a small model.
+    if !matches!(run.model, Model::Generated(_)) {
+        runs[0] = changed(&[(Knob::Ubatch, ubatch)]);
+    }
+    if !rules::is_quantized_cache(knobs, Knob::CacheK) && !rules::is_quantized_cache(knobs, Knob::CacheV) {
+        runs.push(changed(&[(Knob::CacheK, cache), (Knob::CacheV, cache)]));
+    }
+    runs
+}
+
+/// The same case with other weights where we make them, and otherwise with its text moved along by a few words.
+fn rerolled(case: &Case, reroll: u64) -> Case {
+    case.edited(|run| match &mut run.model {
+        Model::Generated(recipe) => recipe.seed = recipe.seed.wrapping_add(reroll),
+        _ => run.text = Text::from([&b"One more, and "[..].repeat(reroll as usize), &run.text[..]].concat()),
+    })
+}

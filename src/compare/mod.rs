@@ -1,0 +1,371 @@
+//! One job's two engines, and the comparison of a case on them.
+
+mod confirm;
+mod judge;
+mod replay;
+mod texts;
+mod traced;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use replay::{Replayed, Showing};
+pub use traced::TracedRuns;
+
+use crate::case::{Case, Expect, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
+use crate::error::Result;
+use crate::model::ModelFacts;
+use crate::result::{
+    self, Comparison, Difference, Failure, FailureKind, Position, RowDifference, Scores, SideResult, Stage, Stop,
+    Verdict,
+};
+use crate::sys::{host, interrupt};
+use crate::target::{Build, Engine, RunOptions, Setup, Timeout, tool};
+use crate::worker::{KeptRows, RowFiles, Slot, rows_that_fit};
+
+/// Which of a harness's two engines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Which {
+    A,
+    B,
+}
+
+/// How much a comparison may cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Contexts are kept from case to case.
+    ReuseContext,
+    /// Each run gets a fresh context.
+    FreshContext,
+    /// Fresh contexts, and the noise is measured even where the verdict doesn't need it.
+    MeasureNoise,
+}
+
+/// Whether a model runs a short plain text in the plainest configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Health {
+    Runs,
+    /// The build with this name doesn't load it.
+    Unloadable(String),
+    /// It fails on every build.
+    Bad,
+}
+
+/// A run's scores, and where its rows of logits lie.
+struct Kept {
+    scores: Scores,
+    slot: Slot,
+    keep: KeptRows,
+}
+
+/// Must stay on the thread that made it, since its workers end with that thread.
+pub struct Harness {
+    builds: [Arc<Build>; 2],
+    engines: [Box<dyn Engine>; 2],
+    files: RowFiles,
+    /// What each engine ran lately, oldest first.
+    recent: [VecDeque<Run>; 2],
+    health: HashMap<Model, Health>,
+    /// Both sides' models must fit in this together, or each unloads for the other.
+    memory: u64,
+}
+
+impl Harness {
+    pub fn new(builds: [Arc<Build>; 2]) -> Result<Harness> {
+        let files = RowFiles::new(&builds[0].setup().cache)?;
+        let engines = [builds[0].engine(&files), builds[1].engine(&files)];
+        let on_devices = builds[0].gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
+        let memory = on_devices.unwrap_or_else(host::available_memory);
+        Ok(Harness { builds, engines, files, recent: Default::default(), health: HashMap::new(), memory })
+    }
+
+    pub fn builds(&self) -> &[Arc<Build>; 2] {
+        &self.builds
+    }
+
+    pub fn setup(&self) -> &Arc<Setup> {
+        self.builds[0].setup()
+    }
+
+    pub fn facts(&self, model: &Model) -> Result<ModelFacts> {
+        self.setup().models.facts(model)
+    }
+
+    pub fn engine(&mut self, which: Which) -> &mut dyn Engine {
+        &mut *self.engines[which as usize]
+    }
+
+    pub fn decode_time(&self) -> Duration {
+        self.engines.iter().map(|engine| engine.decode_time()).sum()
+    }
+
+    /// Ends all workers, so that the next runs are in fresh processes.
+    pub fn restart(&mut self) {
+        self.engines.iter_mut().for_each(|engine| engine.restart());
+        self.recent = Default::default();
+    }
+
+    pub fn set_timeout(&mut self, timeout: Timeout) {
+        self.engines.iter_mut().for_each(|engine| engine.set_timeout(timeout));
+    }
+
+    /// Frees the workers' memory if the model that they ran last is large.
+    pub fn restart_if_large(&mut self) -> Result<()> {
+        match self.recent[0].back() {
+            Some(run) if self.facts(&run.model)?.bytes > self.memory / 50 => self.restart(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// What the worker that last ran `run` had run before it, oldest first, as far as a prelude can hold.
+    pub fn runs_before(&self, which: Which, run: &Run) -> Vec<Run> {
+        let recent = &self.recent[which as usize];
+        let is_it = |other: &Run| {
+            (&other.model, &other.side, &other.text, &other.route) == (&run.model, &run.side, &run.text, &run.route)
+        };
+        // A run's own prelude may repeat it, and so may the runs that judged it.
+        let end = recent
+            .iter()
+            .position(is_it)
+            .unwrap_or(0)
+            .saturating_sub(usize::from(run.prelude.first().is_some_and(|first| !is_it(first))));
+        recent
+            .iter()
+            .take(end)
+            .filter(|earlier| earlier.side.environment() == run.side.environment())
+            .cloned()
+            .collect()
+    }
+
+    /// One run in a fresh context, for its scores alone.
+    pub fn run(&mut self, which: Which, run: &Run) -> Result<Result<Scores, Failure>> {
+        let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: KeptRows::Nothing };
+        Ok(self.run_keeping(which, run, options)?.map(|kept| kept.scores))
+    }
+
+    fn make_room(&mut self, which: Which, run: &Run) -> Result<()> {
+        if !matches!(run.model, Model::Generated(_)) && self.facts(&run.model)?.bytes > self.memory / 5 * 2 {
+            self.engines[1 - which as usize].restart();
+        }
+        Ok(())
+    }
+
+    fn run_keeping(&mut self, which: Which, run: &Run, options: RunOptions) -> Result<Result<Kept, Failure>> {
+        interrupt::check()?;
+        self.make_room(which, run)?;
+        let recent = &mut self.recent[which as usize];
+        recent.extend(run.in_order().map(|run| Run { prelude: Vec::new(), ..run.clone() }));
+        recent.drain(..recent.len().saturating_sub(limits::MAX_PRELUDE_RUNS));
+        let scores = Stop::settle(self.engines[which as usize].run(run, &options))?;
+        Ok(scores.map(|scores| Kept { scores, slot: options.slot, keep: options.keep }))
+    }
+
+    fn run_both(
+        &mut self,
+        case: &Case,
+        mode: Mode,
+        slots: [Slot; 2],
+        keep: &KeptRows,
+    ) -> Result<[Result<Kept, Failure>; 2]> {
+        let fresh_context = mode != Mode::ReuseContext || case.relation == Relation::History;
+        let options = |slot| RunOptions { fresh_context, slot, keep: keep.clone() };
+        let a = self.run_keeping(Which::A, &case.a, options(slots[0]))?;
+        let b = match &a {
+            // On one build any failure settles the verdict, and a second would only cost another worker.
+            Err(failure)
+                if case.relation != Relation::Given && (mode != Mode::MeasureNoise || is_slow_and_shared(failure)) =>
+            {
+                Err(failure.clone())
+            }
+            _ => self.run_keeping(Which::B, &case.b, options(slots[1]))?,
+        };
+        Ok([a, b])
+    }
+
+    pub fn expectation(&self, case: &Case) -> Result<Expect> {
+        Ok(rules::expectation(case, &self.facts(&case.a.model)?, self.builds[0].gpus().next().is_some()))
+    }
+
+    /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.
+    pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
+        for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
+            for run in run.in_order() {
+                let by_rule = rules::refusal(run, &self.facts(&run.model)?, build.max_sequences);
+                if let Some(reason) = by_rule.or_else(|| build.objection(&run.side)) {
+                    return Ok(Some(reason));
+                }
+            }
+        }
+        let (a, b) = (case.a.batching(), case.b.batching());
+        Ok(((a.chunk, a.chunks) != (b.chunk, b.chunks)).then(|| "both sides need the same -c and --chunks".into()))
+    }
+
+    pub fn compare(&mut self, case: &Case, mode: Mode) -> Result<Comparison> {
+        if let Some(reason) = self.refusal(case)? {
+            return Ok(Comparison::skipped(reason));
+        }
+        let results = self.run_both(case, mode, [Slot::A, Slot::B], &KeptRows::Spread)?;
+        let [side_a, side_b] = results.each_ref().map(side_result);
+        let mut comparison = Comparison::new(Verdict::Skipped, side_a, side_b);
+        let [Ok(mut a), Ok(mut b)] = results else {
+            settle_failures(&mut comparison);
+            return Ok(comparison);
+        };
+        if case.a.text == case.b.text && a.scores.tokens != b.scores.tokens {
+            let same = a.scores.tokens.iter().zip(b.scores.tokens.iter()).take_while(|(a, b)| a == b).count();
+            return Ok(Comparison {
+                verdict: Verdict::Tokens,
+                remark: Some(format!("the tokens part at {same}")),
+                ..comparison
+            });
+        }
+        let rows = result::comparable_rows(&a.scores, &b.scores);
+        if rows.is_empty() || a.scores.vocabulary != b.scores.vocabulary {
+            let reason = match (a.scores.rows.is_empty(), rows.is_empty()) {
+                (true, _) => format!(
+                    "the text has {} tokens, and a chunk needs {}; lower -c",
+                    a.scores.tokens.len(),
+                    case.chunk_tokens()
+                ),
+                (_, true) => "the two texts share no scored position".into(),
+                _ => "the two models' vocabularies differ in size".into(),
+            };
+            return Ok(Comparison { remark: Some(reason), ..comparison });
+        }
+        let mut difference = self.difference(&a, &b)?;
+        let finite = |kept: &Kept| kept.scores.rows.iter().map(|row| row.finite).collect::<Vec<_>>();
+        if comparison.a.non_finite.or(comparison.b.non_finite).is_some() {
+            comparison.shared = finite(&a) == finite(&b);
+            return Ok(Comparison { verdict: Verdict::NonFinite, difference: Some(difference), ..comparison });
+        }
+        if difference.measured < difference.compared
+            && let [Ok(again_a), Ok(again_b)] =
+                self.run_both(case, Mode::FreshContext, [Slot::A, Slot::B], &most_moved_rows(&a, &b, rows))?
+        {
+            (a, b) = (again_a, again_b);
+            // The rows that moved most give the worst position; only the evenly spread ones give a fair middle.
+            let worst = self.difference(&a, &b)?;
+            if worst.worst_kl > difference.worst_kl {
+                difference = Difference { mean_kl: difference.mean_kl, median_kl: difference.median_kl, ..worst };
+            }
+        }
+        match difference.differing {
+            0 if a.scores.exact && b.scores.exact => comparison.verdict = Verdict::Identical,
+            0 => comparison.verdict = Verdict::Indistinguishable,
+            _ => self.judge(case, [&a, &b], &difference, mode, &mut comparison)?,
+        }
+        Ok(Comparison { difference: Some(difference), ..comparison })
+    }
+
+    /// Reads logits only where the hashes differ.
+    fn difference(&self, a: &Kept, b: &Kept) -> Result<Difference> {
+        let mut buffers = [a, b].map(|kept| vec![0.0; kept.scores.vocabulary]);
+        let mut rows = Vec::new();
+        for row in result::comparable_rows(&a.scores, &b.scores) {
+            let [score_a, score_b] = [a, b].map(|kept| kept.scores.rows[row]);
+            let place = |kept: &Kept| kept.keep.place(row, kept.scores.rows.len(), kept.scores.vocabulary);
+            let size = match place(a).zip(place(b)) {
+                _ if score_a.hash == score_b.hash => Some((0.0, 0.0)),
+                Some((place_a, place_b)) if score_a.finite && score_b.finite => {
+                    self.files.read(a.slot, place_a, &mut buffers[0])?;
+                    self.files.read(b.slot, place_b, &mut buffers[1])?;
+                    if a.scores.exact != b.scores.exact {
+                        tool::output::as_tool_saves(&mut buffers[usize::from(b.scores.exact)]);
+                    }
+                    Some(result::divergence(&buffers[0], &buffers[1]))
+                }
+                _ => None,
+            };
+            rows.push(RowDifference { row, size });
+        }
+        let mut difference = Difference::new(&a.scores, &b.scores, &rows);
+        // Exact logits never hash like the tool engine's rounded ones, so between the two only the KL tells.
+        if a.scores.exact != b.scores.exact && difference.worst_kl < judge::TOOL_RESOLUTION {
+            (difference.differing, difference.first) = (0, None);
+        }
+        Ok(difference)
+    }
+
+    /// The plainest way to run a model: one short chunk in one ubatch, on one CPU thread.
+    pub fn plainest(model: &Model, side: &Side) -> Run {
+        let sizes = [(Knob::Chunk, 16), (Knob::Batch, 16), (Knob::Chunks, 1), (Knob::Threads, 1)];
+        let knobs = sizes.into_iter().fold(Knobs::default(), |knobs, (knob, value)| knobs.with(knob, value));
+        let mut knobs = knobs.with(Knob::FlashAttention, "off").with(Knob::Devices, "none");
+        // This is part of what the model is.
+        knobs.put(Knob::OverrideKv, side.knobs.get(Knob::OverrideKv));
+        let side = Side { knobs, variables: side.variables.clone(), ..Side::default() };
+        Run::new(
+            model.clone(),
+            side,
+            Text::from("a b c d e f g h i j k l m n o p q r s t u v w x y z 1 2 3 4 5 6 7 8 9"),
+        )
+    }
+
+    pub fn health(&mut self, model: &Model, side: &Side) -> Result<Health> {
+        if let Some(health) = self.health.get(model) {
+            return Ok(health.clone());
+        }
+        let mut health = Health::Bad;
+        let one_build = self.builds[0].is_same(&self.builds[1]);
+        for which in [Which::A, Which::B].into_iter().take(if one_build { 1 } else { 2 }) {
+            match self.run(which, &Harness::plainest(model, side))? {
+                Err(failure) if failure.stage == Stage::Load && failure.signal.is_none() => {
+                    health = Health::Unloadable(self.builds[which as usize].name.clone());
+                    break;
+                }
+                Ok(scores) if scores.rows.iter().all(|row| row.finite) => health = Health::Runs,
+                _ => {}
+            }
+        }
+        if self.health.len() > 4096 {
+            self.health.clear();
+        }
+        self.health.insert(model.clone(), health.clone());
+        Ok(health)
+    }
+
+    /// Whether the comparison breaks the case's expectation, and not because a model of our own making is bad.
+    pub fn is_finding(&mut self, case: &Case, comparison: &Comparison) -> Result<bool> {
+        let ours = !matches!(case.a.model, Model::File(_));
+        let may_be_the_model = ours && comparison.verdict > Verdict::Wrong;
+        Ok(comparison.is_finding(case)
+            && (!may_be_the_model || self.health(&case.a.model, &case.a.side)? == Health::Runs))
+    }
+}
+
+/// A tokenizer is the same on both sides of one build, and waiting for it to hang again would tell nothing.
+fn is_slow_and_shared(failure: &Failure) -> bool {
+    (failure.stage, failure.kind) == (Stage::Tokenize, FailureKind::Hang)
+}
+
+fn side_result(result: &Result<Kept, Failure>) -> SideResult {
+    match result {
+        Ok(Kept { scores, .. }) => {
+            let non_finite = scores.rows.iter().position(|row| !row.finite).map(|row| Position::of_row(scores, row));
+            SideResult { summary: scores.summary(), failure: None, non_finite }
+        }
+        Err(failure) => SideResult { failure: Some(failure.clone()), ..SideResult::default() },
+    }
+}
+
+fn settle_failures(comparison: &mut Comparison) {
+    let failures = [&comparison.a.failure, &comparison.b.failure];
+    let excuse = failures.into_iter().flatten().find(|failure| Verdict::of_failure(failure) == Verdict::Skipped);
+    comparison.remark = excuse.map(ToString::to_string);
+    if excuse.is_none() {
+        comparison.verdict = failures.into_iter().flatten().map(Verdict::of_failure).max().unwrap_or(Verdict::Skipped);
+        // Two builds word one assertion differently, so the same kind of failure at the same stage is failing alike.
+        comparison.shared = matches!(failures, [Some(a), Some(b)] if (a.stage, a.kind) == (b.stage, b.kind));
+    }
+}
+
+/// As many rows as fit in a file, taking those whose next token's likelihood moved most.
+fn most_moved_rows(a: &Kept, b: &Kept, mut rows: Vec<usize>) -> KeptRows {
+    let moved = |row: &usize| (a.scores.rows[*row].nll - b.scores.rows[*row].nll).abs();
+    rows.sort_by(|x, y| moved(y).total_cmp(&moved(x)));
+    rows.truncate(rows_that_fit(a.scores.vocabulary));
+    rows.sort_unstable();
+    KeptRows::Only(rows.into_iter().map(|row| row as u32).collect())
+}

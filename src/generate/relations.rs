@@ -1,0 +1,112 @@
+//! Derives side B from side A, one arm a relation.
+
+use rand::Rng;
+use rand::seq::IndexedRandom;
+
+use super::{Constraints, Length, Space, knobs, numbers};
+use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Relation, Route, Text};
+
+/// Starts from two equal runs. `None` means that the relation says nothing about this draw.
+pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut impl Rng) -> Option<()> {
+    let batching = case.a.batching();
+    let (a, b) = (&mut case.a.side.knobs, &mut case.b.side.knobs);
+    let (chunk, batch) = (batching.chunk, batching.batch);
+    let at = numbers::boundary(1, chunk - 2, random);
+    match wanted.relation {
+        Relation::Given | Relation::Repeat => {}
+        Relation::History => case.b.prelude = vec![case.b.clone(); if random.random_ratio(1, 5) { 2 } else { 1 }],
+        Relation::Future => (chunk >= 4).then_some(())?,
+        Relation::Neighbour => (batching.busy_sequences() > 1).then_some(())?,
+        // `rules::align` gives B its batch.
+        Relation::Sync => {}
+        Relation::Threads => {
+            b.set(Knob::Threads, numbers::threads(space.capabilities.cores, random));
+            b.unset(Knob::BatchThreads);
+        }
+        // Sizes above one mostly share their code, and so their faults.
+        Relation::Ubatch if wanted.length < Length::Medium && random.random_ratio(1, 3) => b.set(Knob::Ubatch, 1),
+        Relation::Ubatch => b.put(Knob::Ubatch, Some(&numbers::ubatch(batching.largest_call(), random).to_string())),
+        Relation::Sequences => a.set(Knob::Batch, chunk),
+        Relation::CacheType => {
+            let Draw::Sometimes { values, .. } = Knob::CacheK.spec().draw else { return None };
+            let (plain, other) = (["f16", "f32"].choose(random)?, values.choose(random)?);
+            let changed =
+                [&[Knob::CacheK, Knob::CacheV][..], &[Knob::CacheK, Knob::CacheV], &[Knob::CacheK], &[Knob::CacheV]];
+            let changed = changed.choose(random)?;
+            for knob in [Knob::CacheK, Knob::CacheV] {
+                a.put(knob, Some(plain));
+                b.put(knob, Some(if changed.contains(&knob) { other } else { plain }));
+            }
+        }
+        Relation::FlashAttention
+        | Relation::UnifiedCache
+        | Relation::FullWindow
+        | Relation::Repack
+        | Relation::Fusion
+        | Relation::GraphReuse
+        | Relation::CudaGraphs => {
+            // The table lists a device's switch after the CPU's, which does nothing where the device does the work.
+            let knob = *wanted.relation.knobs().iter().rfind(|knob| space.is_free(**knob))?;
+            let Draw::Sometimes { values, .. } = knob.spec().draw else { return None };
+            a.put(knob, knob.simplest());
+            b.set(knob, values.choose(random)?);
+        }
+        Relation::Device => {
+            a.set(Knob::Devices, "none");
+            b.set(Knob::Devices, space.capabilities.gpus.choose(random)?);
+        }
+        Relation::Offload => knobs::offload(space, wanted, b, random),
+        Relation::Override => knobs::move_tensors(space, wanted, b, random),
+        Relation::Split => {
+            knobs::split(space, b, random);
+            a.put(Knob::CudaDevices, b.get(Knob::CudaDevices));
+            a.set(Knob::SplitMode, "none");
+        }
+        // Both sides would make the same passes.
+        Relation::Irregular | Relation::Stepwise if batching.ubatch == 1 => return None,
+        Relation::Irregular => {
+            let sizes =
+                (0..random.random_range(2..=4u32)).map(|_| numbers::ubatch(batch.min(chunk - 1), random)).collect();
+            case.b.route = Route::Pieces { sizes };
+        }
+        Relation::Stepwise => {
+            case.b.route = Route::Stepwise { at: chunk - 1 - numbers::boundary(1, (chunk - 2).min(64), random) }
+        }
+        Relation::Redo => case.b.route = Route::Redo { at, count: numbers::ubatch(chunk - at, random) },
+        Relation::Copy => case.b.route = Route::Copy { at },
+        Relation::Restore => case.b.route = Route::Restore { at },
+        Relation::Interleave => {
+            let size = numbers::ubatch(batch.min(chunk).checked_sub(1).filter(|most| *most > 0)?, random);
+            case.b.route = Route::Interleave { size, beside: numbers::ubatch(batch - size, random) };
+        }
+        Relation::Shift => {
+            let most = MAX_SHIFTED_POSITION.checked_sub(at)?.min(chunk.max(64));
+            case.b.route = Route::Shift { at, by: numbers::boundary(1, most, random) };
+        }
+    }
+    Some(())
+}
+
+/// Gives every run its text. `ends` holds the offset at which each token of `text` ends.
+pub fn add_texts(case: &mut Case, text: &Text, ends: &[usize], random: &mut impl Rng) {
+    *case = case.edited(|run| run.text = text.clone());
+    let batching = case.a.batching();
+    let chunk = batching.chunk;
+    // The text begun elsewhere, and twice over, so that it is sure to be long enough.
+    let turn = random.random_range(0..text.len().max(1) as u32) as usize;
+    let other = [text.between(turn, text.len()), text, text].concat();
+    let shared_tokens = match case.relation {
+        Relation::Future => {
+            let whole_chunks = chunk * random.random_range(0..batching.chunks.unwrap_or(1));
+            whole_chunks + random.random_range(chunk / 2 + 1..chunk)
+        }
+        Relation::Neighbour => chunk * random.random_range(1..batching.busy_sequences().max(2)),
+        _ => {
+            let other = Text::from(other);
+            case.b.prelude.iter_mut().filter(|_| random.random_bool(0.5)).for_each(|run| run.text = other.clone());
+            return;
+        }
+    };
+    let end = ends.get(shared_tokens as usize - 1).copied().unwrap_or(text.len() / 2);
+    case.b.text = [text.between(0, end), &other].concat().into();
+}

@@ -1,0 +1,172 @@
+//! What a search may vary: the knobs that aren't pinned and that its builds have, and the relations that follow.
+
+use std::collections::BTreeSet;
+
+use super::Length;
+use crate::case::{Case, Expect, Knob, Knobs, Relation, Side, rules};
+use crate::model::ModelFacts;
+
+/// What both builds can do.
+#[derive(Clone, Debug)]
+pub struct Capabilities {
+    pub knobs: BTreeSet<Knob>,
+    /// Names for `-dev`.
+    pub gpus: Vec<String>,
+    pub max_sequences: u32,
+    /// Whether the engines take routes and preludes.
+    pub exact: bool,
+    pub two_builds: bool,
+    pub cores: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Space {
+    sides: [Side; 2],
+    pub(super) expect: Expect,
+    pinned: BTreeSet<Knob>,
+    pub capabilities: Capabilities,
+    pub relations: Vec<Relation>,
+    pub max_tokens: u32,
+    pub(super) max_chunk: u32,
+}
+
+/// Which other placement knobs make sense depends on these, so a pin on one holds them all.
+const SPLIT: &[Knob] = &[Knob::Devices, Knob::SplitMode, Knob::TensorSplit, Knob::MainGpu];
+
+impl Space {
+    /// With an expectation, the user gave both sides; without one, side B is derived.
+    pub fn new(
+        sides: [Side; 2],
+        expect: Option<Expect>,
+        capabilities: &Capabilities,
+        max_tokens: u32,
+        chunk_bound: Option<u32>,
+    ) -> Space {
+        let mut pinned: BTreeSet<Knob> =
+            sides.iter().flat_map(|side| side.knobs.iter()).map(|(knob, _)| knob).collect();
+        if pinned.contains(&Knob::Threads) {
+            pinned.insert(Knob::BatchThreads);
+        }
+        if SPLIT.iter().any(|knob| pinned.contains(knob)) {
+            pinned.extend(SPLIT.iter().chain(&[Knob::CudaDevices]));
+        }
+        let mut capabilities = capabilities.clone();
+        for named in sides.iter().filter_map(|side| side.knobs.get(Knob::Devices)) {
+            capabilities.gpus.retain(|gpu| named.split(',').any(|name| name == gpu));
+        }
+        let mut space = Space {
+            sides,
+            expect: expect.unwrap_or(Expect::Identical),
+            pinned,
+            capabilities,
+            relations: vec![Relation::Given],
+            max_tokens,
+            max_chunk: chunk_bound.unwrap_or(u32::MAX).min(max_tokens),
+        };
+        if expect.is_none() {
+            space.relations = Relation::derived().iter().copied().filter(|r| space.obstacle(*r).is_none()).collect();
+        }
+        space
+    }
+
+    pub fn has_device(&self) -> bool {
+        !self.capabilities.gpus.is_empty()
+    }
+
+    pub fn is_free(&self, knob: Knob) -> bool {
+        self.capabilities.knobs.contains(&knob) && !self.pinned.contains(&knob)
+    }
+
+    /// The value that a pin gives a knob on side A.
+    pub(super) fn pin(&self, knob: Knob) -> Option<u32> {
+        self.sides[0].knobs.count(knob).filter(|_| self.pinned.contains(&knob))
+    }
+
+    /// The devices that a model can be split over, and whether they are virtual ones.
+    pub(super) fn split_devices(&self) -> Option<(usize, bool)> {
+        match self.capabilities.gpus.len() {
+            1 if self.is_free(Knob::CudaDevices) => Some((2, true)),
+            0 | 1 => None,
+            count => Some((count, false)),
+        }
+    }
+
+    /// Why a relation can't be offered, if it can't.
+    pub fn obstacle(&self, relation: Relation) -> Option<String> {
+        use Relation::*;
+        let knobs = relation.knobs();
+        let all_needed = matches!(relation, Threads | CacheType | Split);
+        let pinned = knobs.iter().find(|knob| self.pinned.contains(knob));
+        let none_free = !knobs.is_empty() && !knobs.iter().any(|knob| self.is_free(*knob));
+        match pinned {
+            Some(knob) if all_needed || none_free => Some(format!("{} is pinned", knob.spelling())),
+            _ if none_free => Some(format!("the build lacks {}", knobs[0].spelling())),
+            _ if matches!(relation, Device | Offload | Override | CudaGraphs) && self.capabilities.gpus.is_empty() => {
+                Some("there is no device".into())
+            }
+            _ if relation == Split && self.split_devices().is_none() => Some("there is no second device".into()),
+            _ if (relation == History || relation.is_route()) && !self.capabilities.exact => {
+                Some("the tool engine can't do it".into())
+            }
+            _ => None,
+        }
+    }
+
+    /// The classes of length worth drawing.
+    pub fn lengths(&self, two_models: bool) -> Vec<Length> {
+        // Given sides with one tokenizer can't differ in it, and a failure that they share is no finding.
+        let tests_tokenizer = match self.relations[0] {
+            Relation::Given => self.capabilities.two_builds || two_models,
+            first => first == Relation::Repeat,
+        };
+        let is_possible = |length: &Length| match (length, self.pin(Knob::Chunk)) {
+            (Length::HugeText, _) => tests_tokenizer,
+            (_, Some(chunk)) => Length::of_chunk(chunk) == *length,
+            (_, None) => length.range().0 <= self.max_chunk,
+        };
+        Length::ALL.into_iter().filter(is_possible).collect()
+    }
+
+    /// A side with its pins, and the drawn value of every free knob.
+    pub(super) fn side(&self, which: usize, drawn: &Knobs) -> Side {
+        let mut side = self.sides[which].clone();
+        drawn.iter().filter(|(knob, _)| self.is_free(*knob)).for_each(|(knob, value)| side.knobs.set(knob, value));
+        if !side.knobs.is_set(Knob::Threads) {
+            side.knobs.set(Knob::Threads, self.capabilities.cores);
+        }
+        side
+    }
+
+    /// A stored case on this search's builds, if it keeps to the pins and to the relations on offer.
+    pub fn adopt(&self, case: &Case) -> Option<Case> {
+        let mut case = case.clone();
+        for (run, own) in [&mut case.a, &mut case.b].into_iter().zip(&self.sides) {
+            if self.pinned.iter().any(|knob| run.side.knobs.get(*knob) != own.knobs.get(*knob)) {
+                return None;
+            }
+            for side in run.prelude.iter_mut().map(|earlier| &mut earlier.side).chain([&mut run.side]) {
+                *side = Side { knobs: side.knobs.clone(), ..own.clone() };
+            }
+        }
+        if case.relation == Relation::Given {
+            case.expect = self.expect;
+        }
+        let differences = case.a.side.knobs.differences(&case.b.side.knobs);
+        let only_pins_differ =
+            case.relation != Relation::Given || differences.iter().all(|knob| self.pinned.contains(knob));
+        (self.relations.contains(&case.relation) && only_pins_differ).then_some(case)
+    }
+
+    /// Whether llama.cpp would run the case, and wouldn't clamp its sides' difference away.
+    pub fn allows(&self, case: &Case, facts: &ModelFacts) -> bool {
+        let refused = case.runs().any(|run| rules::refusal(run, facts, self.capabilities.max_sequences).is_some());
+        let (a, b) = (&case.a, &case.b);
+        let differ_otherwise = self.capabilities.two_builds
+            || (&a.model, &a.side.variables, &a.side.unknown) != (&b.model, &b.side.variables, &b.side.unknown);
+        let meant_to_differ = !case.relation.knobs().is_empty() || !a.side.knobs.differences(&b.side.knobs).is_empty();
+        let clamped = || rules::effective(a, facts).differences(&rules::effective(b, facts)).is_empty();
+        !refused
+            && a.batching().tokens() <= u64::from(self.max_tokens)
+            && (differ_otherwise || !meant_to_differ || !clamped())
+    }
+}

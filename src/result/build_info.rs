@@ -1,0 +1,27 @@
+//! What a finding records of the builds that it was made on.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub name: String,
+    pub description: String,
+    pub backend: String,
+    pub free_bytes: u64,
+    /// Whether `-dev` takes it.
+    pub is_gpu: bool,
+}
+
+/// What a finding records of a build.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BuildInfo {
+    /// As typed, or `builtin`.
+    pub name: String,
+    /// `builtin`, `library` or `tool`.
+    pub engine: String,
+    pub version: String,
+    /// Of its libraries and tool; empty for the built-in one.
+    pub sha256: String,
+    pub devices: Vec<Device>,
+    pub system: String,
+}

@@ -1,0 +1,25 @@
+//! What runs and comparisons give, as plain data: rows of logits, failures, verdicts and findings.
+
+mod build_info;
+mod difference;
+mod divergence;
+mod failure;
+mod finding;
+mod graph;
+mod noise;
+mod rate;
+mod scores;
+mod sketch;
+mod verdict;
+
+pub use build_info::{BuildInfo, Device};
+pub use difference::{Difference, Position, RowDifference, comparable_rows};
+pub use divergence::divergence;
+pub use failure::{Failure, FailureKind, Stage, Stop};
+pub use finding::{Evidence, Explanation, Finding, Flip, Origin, Tensor, Trace, Variant};
+pub use graph::{Graph, Node, NodeId, is_view};
+pub use noise::{Level, Noise, NoiseSources, Precision};
+pub use rate::Rate;
+pub use scores::{Chunk, RowScore, Scores, Summary, Tokens};
+pub use sketch::Sketch;
+pub use verdict::{Comparison, SideResult, Verdict};

@@ -1,0 +1,159 @@
+//! From two results to a verdict.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Difference, Failure, FailureKind, Noise, Position, Summary};
+use crate::case::{Case, Expect, Relation};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Nothing was compared.
+    Skipped,
+    /// No bit differs.
+    Identical,
+    /// The tool engine saw no difference, but it doesn't see every bit.
+    Indistinguishable,
+    /// Bits differ, by no more than the model's noise.
+    Rounding,
+    /// Logits differ by more than rounding explains.
+    Wrong,
+    NonFinite,
+    /// The sides tokenize the text differently.
+    Tokens,
+    /// llama.cpp returned an error that its own rules don't call for.
+    Refused,
+    Crash,
+    Hang,
+}
+
+impl Verdict {
+    pub(crate) fn of_failure(failure: &Failure) -> Verdict {
+        match failure.kind {
+            FailureKind::Crash => Verdict::Crash,
+            FailureKind::Hang => Verdict::Hang,
+            FailureKind::Refused => Verdict::Refused,
+            FailureKind::OutOfMemory | FailureKind::Unsupported => Verdict::Skipped,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Verdict::Skipped => "skipped",
+            Verdict::Identical => "identical",
+            Verdict::Indistinguishable => "indistinguishable",
+            Verdict::Rounding => "rounding",
+            Verdict::Wrong => "wrong",
+            Verdict::NonFinite => "non-finite",
+            Verdict::Tokens => "tokens",
+            Verdict::Refused => "refused",
+            Verdict::Crash => "crash",
+            Verdict::Hang => "hang",
+        }
+    }
+
+    pub fn breaks(self, expect: Expect) -> bool {
+        self > Verdict::Rounding || (self == Verdict::Rounding && expect == Expect::Identical)
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What one side gave, or how it failed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SideResult {
+    #[serde(flatten)]
+    pub summary: Summary,
+    #[serde(default)]
+    pub failure: Option<Failure>,
+    /// The first scored position with NaN or infinity.
+    #[serde(default)]
+    pub non_finite: Option<Position>,
+}
+
+/// Everything that comparing a case's two runs showed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Comparison {
+    pub verdict: Verdict,
+    pub a: SideResult,
+    pub b: SideResult,
+    /// Both sides failed alike, or gave NaN at the same positions.
+    pub shared: bool,
+    /// Present where both sides gave logits.
+    pub difference: Option<Difference>,
+    /// Present where those differ.
+    pub noise: Option<Noise>,
+    /// Why it was skipped, where the tokens part, or what settled a doubt.
+    pub remark: Option<String>,
+}
+
+impl Comparison {
+    pub fn new(verdict: Verdict, a: SideResult, b: SideResult) -> Comparison {
+        Comparison { verdict, a, b, shared: false, difference: None, noise: None, remark: None }
+    }
+
+    /// For a worker of side A that failed before the case could be run.
+    pub fn of_failure(failure: Failure) -> Comparison {
+        let verdict = Verdict::of_failure(&failure);
+        Comparison::new(verdict, SideResult { failure: Some(failure), ..SideResult::default() }, SideResult::default())
+    }
+
+    pub fn skipped(reason: String) -> Comparison {
+        Comparison {
+            remark: Some(reason),
+            ..Comparison::new(Verdict::Skipped, SideResult::default(), SideResult::default())
+        }
+    }
+
+    /// Whether it breaks the case's expectation. Between two given sides, a failure that both share is no difference.
+    pub fn is_finding(&self, case: &Case) -> bool {
+        self.verdict.breaks(case.expect) && !(self.shared && case.relation == Relation::Given)
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = &Failure> {
+        [&self.a, &self.b].into_iter().filter_map(|side| side.failure.as_ref())
+    }
+
+    /// The failure behind the verdict.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failures().find(|failure| Verdict::of_failure(failure) == self.verdict)
+    }
+
+    /// Whether this shows the same kind of fault as `other`.
+    pub fn matches(&self, other: &Comparison) -> bool {
+        self.verdict == other.verdict
+            && self.failure().map(Failure::signature) == other.failure().map(Failure::signature)
+    }
+
+    /// How far the difference stands above the noise; over 1 is `wrong`.
+    pub fn excess(&self) -> f64 {
+        self.difference
+            .as_ref()
+            .zip(self.noise.as_ref())
+            .map_or(0.0, |(difference, noise)| noise.excess(difference.level()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_rounding_depends_on_the_expectation() {
+        use Verdict::*;
+        for verdict in [Skipped, Identical, Indistinguishable, Rounding, Wrong, NonFinite, Tokens, Refused, Crash, Hang]
+        {
+            let always = matches!(verdict, Wrong | NonFinite | Tokens | Refused | Crash | Hang);
+            assert_eq!(verdict.breaks(Expect::Close), always);
+            assert_eq!(verdict.breaks(Expect::Identical), always || verdict == Rounding);
+            assert_eq!(serde_json::to_value(verdict).unwrap(), verdict.name());
+        }
+    }
+}

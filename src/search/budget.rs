@@ -1,0 +1,170 @@
+//! Shares a job's time out among chunk lengths, and says which candidates cost too much.
+
+use super::scheduler::Candidate;
+use crate::case::{Knob, Knobs, Model, Run, Side, Text, cost};
+use crate::generate::Length;
+use crate::model::ModelFacts;
+
+/// Percent of the time for each `Length`.
+const SHARES: [f64; 5] = [24.0, 18.0, 38.0, 14.0, 6.0];
+/// A device makes long chunks cheap, and has kernels that only they reach.
+const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
+/// While tiny cases keep reaching new coverage, which they do most cheaply, they borrow up to this much of the
+/// next two lengths' shares.
+const NEW_COVERAGE_LOAN: f64 = 0.8;
+const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
+const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
+/// A candidate usually costs this many times a plain case of its length, and never more than this many times the usual.
+const USUAL_COST_RATIO: f64 = 1.5;
+const MAX_COST_RATIO: f64 = 12.0;
+const MAX_LONG_COST_RATIO: f64 = 1.5;
+const MAX_DEVICE_COST_RATIO: f64 = 6.0;
+/// A case that takes over this many times its due, as one that starts a worker or hangs does, counts only as that.
+const MAX_OVERRUN: f64 = 8.0;
+/// How much of its worth a new feature keeps after each visit.
+const WORTH_KEPT: f64 = 0.7;
+
+#[derive(Clone, Copy, Default)]
+struct Spending {
+    seconds: f64,
+    cases: u32,
+    /// What `cost` estimated for the cases that ran, and what they took.
+    estimated: f64,
+    measured: f64,
+}
+
+pub struct Budget {
+    /// The user's model, or else the plainest generated one, by which costs are judged.
+    reference: ModelFacts,
+    has_device: bool,
+    spent: [Spending; 5],
+
+    /// The share of recent tiny cases on generated models that reached new coverage.
+    freshness: f64,
+}
+
+impl Budget {
+    pub fn new(reference: ModelFacts, has_device: bool, generates_models: bool) -> Budget {
+        let freshness = f64::from(u8::from(generates_models));
+        Budget { reference, has_device, spent: Default::default(), freshness }
+    }
+
+    pub fn estimate(&self, Candidate { case, facts, .. }: &Candidate) -> f64 {
+        let seconds = if self.has_device { cost::seconds_with_device } else { cost::seconds };
+        let runs = case.runs().map(|run| seconds(run, facts, run.batching().chunks.unwrap_or(1) as usize));
+        runs.sum::<f64>() + 2.0 * cost::tokenizing_seconds(&case.a.text)
+    }
+
+    /// The length whose share of the time would be least overdrawn by one more case. `next_long` is the estimate of
+    /// the next long one, where that is drawn already.
+    pub fn next_length(&self, lengths: &[Length], next_long: Option<f64>) -> Length {
+        let mut shares = DEVICE_SHARES;
+        if !self.has_device {
+            shares = SHARES;
+            for length in [Length::Short, Length::Medium] {
+                let lent = shares[length as usize] * NEW_COVERAGE_LOAN * self.freshness;
+                shares[length as usize] -= lent;
+                shares[Length::Tiny as usize] += lent;
+            }
+        }
+        let drawn = |length: &Length| {
+            let next = match next_long {
+                Some(estimate) if *length == Length::Long => estimate * self.pace(*length),
+                None if *length == Length::Long => 0.0,
+                _ => self.expected_seconds(*length),
+            };
+            (self.spent[*length as usize].seconds + next) / shares[*length as usize]
+        };
+        lengths.iter().copied().min_by(|x, y| drawn(x).total_cmp(&drawn(y))).unwrap_or(Length::Tiny)
+    }
+
+    /// The chance with which to take a candidate estimated at `seconds`, or `None` if it is out of reach. One that costs ten
+    /// times the usual is taken a tenth as often, so that each kind gets like time. A kernel with few `visits` is worth more.
+    pub fn chance(&self, length: Length, chunk: u32, seconds: f64, visits: Option<u32>) -> Option<f64> {
+        // On the CPU a long chunk is held against others as long, or the longest would never be taken.
+        let (usual, most) = match length {
+            Length::Long if self.has_device => (typical_seconds(length, &self.reference), MAX_DEVICE_COST_RATIO),
+            Length::Long => (plain_seconds(chunk, &self.reference), MAX_LONG_COST_RATIO),
+            length => (USUAL_COST_RATIO * typical_seconds(length, &self.reference), MAX_COST_RATIO),
+        };
+
+        let worth = 1.0 + visits.map_or(0.0, |visits| MAX_COST_RATIO * WORTH_KEPT.powi(visits.min(100) as i32));
+        let is_in_reach = seconds <= most * usual * if length == Length::Long { 1.0 } else { worth.sqrt() };
+        is_in_reach.then(|| (worth * usual / seconds).min(1.0))
+    }
+
+    pub fn fits_in(&self, length: Length, estimate: f64, seconds_left: f64) -> bool {
+        estimate * self.pace(length) <= seconds_left
+    }
+
+    /// Seconds taken for each second of `cost`'s estimate, at this length or else the nearest shorter one that has run.
+    fn pace(&self, length: Length) -> f64 {
+        let known = self.spent[..=length as usize].iter().rfind(|spent| spent.estimated > 0.0);
+        known.map_or(1.0, |spent| spent.measured / spent.estimated)
+    }
+
+    fn expected_seconds(&self, length: Length) -> f64 {
+        match self.spent[length as usize] {
+            Spending { cases: 0, .. } => typical_seconds(length, &self.reference) * self.pace(length),
+            Spending { seconds, cases, .. } => seconds / f64::from(cases),
+        }
+    }
+
+    fn charge(&mut self, length: Length, seconds: f64) {
+        self.spent[length as usize].seconds += seconds;
+        self.spent[length as usize].cases += 1;
+    }
+
+    pub fn charge_case(&mut self, length: Length, estimate: f64, seconds: f64) {
+        let seconds = seconds.min(MAX_OVERRUN * estimate * self.pace(length));
+        self.charge(length, seconds);
+        let spent = &mut self.spent[length as usize];
+        (spent.estimated, spent.measured) = (spent.estimated + estimate, spent.measured + seconds);
+    }
+
+    /// For a turn that gave no case, which must cost something or it would never end.
+    pub fn charge_turn(&mut self, length: Length, share_of_a_case: f64) {
+        self.charge(length, self.expected_seconds(length) * share_of_a_case);
+    }
+
+    pub fn note_tiny_case(&mut self, is_new_coverage: bool) {
+        self.freshness += (f64::from(u8::from(is_new_coverage)) - self.freshness) * 0.02;
+    }
+}
+
+fn typical_seconds(length: Length, facts: &ModelFacts) -> f64 {
+    plain_seconds(TYPICAL_CHUNK[length as usize], facts)
+        + if length == Length::HugeText { TYPICAL_HUGE_TEXT_SECONDS } else { 0.0 }
+}
+
+/// For both sides of a plain case.
+fn plain_seconds(chunk: u32, facts: &ModelFacts) -> f64 {
+    let side = Side { knobs: Knobs::default().with(Knob::Chunk, chunk).with(Knob::Batch, chunk), ..Side::default() };
+    2.0 * cost::seconds(&Run::new(Model::File(Default::default()), side, Text::default()), facts, 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Recipe, WeightType};
+
+    #[test]
+    fn an_expensive_long_case_waits_until_its_share_has_paid_for_it() {
+        let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), false, false);
+        let mut others = 0.0;
+        while budget.next_length(&[Length::Tiny, Length::Long], Some(7.0)) == Length::Tiny {
+            budget.charge_case(Length::Tiny, 0.01, 0.02);
+            others += 0.02;
+        }
+        let earned = others * SHARES[Length::Long as usize] / SHARES[Length::Tiny as usize];
+        assert!((earned - 2.0 * 7.0).abs() < 0.1, "{earned}");
+    }
+
+    #[test]
+    fn one_runaway_case_does_not_keep_its_length_out_for_the_rest_of_a_run() {
+        let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), true, false);
+        budget.charge_case(Length::Long, 0.5, 100.0);
+        (0..100).for_each(|_| budget.charge_case(Length::Tiny, 0.01, 0.01));
+        assert_eq!(budget.next_length(&[Length::Tiny, Length::Long], Some(0.01)), Length::Long);
+    }
+}

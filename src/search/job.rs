@@ -1,0 +1,254 @@
+//! One job's loop: draw a case, give it a text, compare, and look into what it shows.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rand::{Rng, SeedableRng};
+
+use super::Search;
+use super::scheduler::{Candidate, Scheduler};
+use super::skip::Skip;
+use super::texts::{TextWriter, Written};
+use crate::case::{Case, Relation};
+use crate::compare::{Harness, Mode, Which};
+use crate::error::{Error, Result};
+use crate::generate::{Length, Random};
+use crate::model::{Recipe, WeightType, families};
+use crate::result::{Comparison, Failure, Verdict};
+use crate::sys::interrupt;
+use crate::target::Timeout;
+use crate::triage::{Event, Events, Investigation, Record, Shared};
+
+/// Draws in a row that give no comparison, after which none ever will.
+const MAX_FRUITLESS: u32 = 400;
+/// On a user's model every draw loads it, so a failure counts for this many.
+const USER_MODEL_FAILURE: u32 = 40;
+/// While the search goes on, work on findings gets one share of this many of a job's time.
+const SHARES: u32 = 5;
+/// Shrinking and explaining a failure take about this many times as long as confirming it.
+const SHRINK_OVER_CONFIRM: u32 = 10;
+const LAST_MOMENTS: Duration = Duration::from_secs(5);
+const NO_CASE: &str = "no case can be drawn: llama.cpp refuses these sides by rule, their difference means nothing to this \
+                       model, or their pins ask for more than --max-tokens";
+/// What a skipped case is charged, so that a length that is always skipped has its turn end.
+const SKIPPED_SECONDS: f64 = 0.02;
+
+pub struct Job<'a> {
+    index: u32,
+    shared: &'a Shared<'a>,
+    search: &'a Search,
+    events: &'a Events,
+    harness: Harness,
+    triage_harness: Harness,
+    investigating: Duration,
+    scheduler: Scheduler<'a>,
+    writer: TextWriter<'a>,
+    /// Cases that have their texts, and run before anything new is drawn.
+    queue: VecDeque<Candidate>,
+    fruitless: u32,
+    last_skip: Error,
+}
+
+impl<'a> Job<'a> {
+    pub fn new<'b>(
+        index: u32,
+        shared: &'a Shared<'a>,
+        search: &'a Search,
+        stored: impl Iterator<Item = &'b Case>,
+        events: &'a Events,
+    ) -> Result<Job<'a>> {
+        let mut random = Random::seed_from_u64(shared.options.seed);
+        // Jobs begin evenly apart, so that together they are soon through each list.
+        let start = (random.random::<f64>() + f64::from(index) / f64::from(search.jobs)).fract();
+        random.set_stream(search.shard.0 << 32 | u64::from(index));
+        let mut harness = Harness::new(shared.builds.clone())?;
+        harness.set_timeout(Timeout::Search);
+        let on_this_model =
+            |case: &&Case| search.models.as_ref().map_or(case.recipe().is_some(), |[a, _]| case.a.model == *a);
+        let stored: Vec<Case> = stored.filter(on_this_model).cloned().collect();
+        let reference = match &search.models {
+            Some([model, _]) => harness.facts(model)?,
+            None => Recipe::new(families()[0], WeightType::F32, 0)?.facts(),
+        };
+        let mut queue = VecDeque::new();
+        for case in stored.iter().filter_map(|case| search.space.adopt(case)) {
+            let (facts, length) = (harness.facts(&case.a.model)?, Length::of_chunk(case.chunk_tokens()));
+            queue.push_back(Candidate { case, facts, length, inherited: None });
+        }
+        Ok(Job {
+            index,
+            shared,
+            search,
+            events,
+            harness,
+            triage_harness: Harness::new(shared.builds.clone())?,
+            investigating: Duration::ZERO,
+            scheduler: Scheduler::new(search, reference, random, start, stored),
+            writer: TextWriter::new(search),
+            queue,
+            fruitless: 0,
+            last_skip: Error::Input(NO_CASE.into()),
+        })
+    }
+
+    fn seconds_left(&self) -> f64 {
+        self.search.time.map_or(f64::INFINITY, |time| time.saturating_sub(self.shared.start.elapsed()).as_secs_f64())
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let mut compared = false;
+        // However short the time, a clean run has tested something.
+        while !self.shared.stopped.load(Ordering::Relaxed) && (self.seconds_left() > 0.0 || !compared) {
+            interrupt::check()?;
+            if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
+                return Err(self.last_skip);
+            }
+            if self.shrink_postponed((self.shared.start.elapsed() / SHARES).saturating_sub(self.investigating))? {
+                continue;
+            }
+            // A comparison is counted before it runs, so that jobs together stop at exactly `--runs`.
+            let counter = &self.shared.comparisons;
+            let limit = self.search.runs.unwrap_or(u64::MAX);
+            if counter
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |done| (done < limit).then_some(done + 1))
+                .is_err()
+            {
+                break;
+            }
+            if self.step(self.search.time.filter(|_| compared).map(|time| self.shared.start + time))? {
+                (compared, self.fruitless) = (true, 0);
+            } else {
+                self.shared.comparisons.fetch_sub(1, Ordering::Relaxed);
+                self.fruitless += 1;
+            }
+        }
+        self.harness.restart();
+        // What is still unshrunk after this stays on disk, for `shrink` or the next run.
+        let end = Instant::now() + self.shared.options.shrink_time;
+        while Instant::now() < end && self.shrink_postponed(Duration::MAX)? {}
+        Ok(())
+    }
+
+    /// Says whether a comparison came of it.
+    fn step(&mut self, deadline: Option<Instant>) -> Result<bool> {
+        let (start, decoded) = (Instant::now(), self.harness.decode_time());
+        let Some((candidate, failure)) = self.next_case()? else { return Ok(false) };
+        let case = &candidate.case;
+        // A case that was begun in good time and is still running may be hanging, so it goes on to its verdict.
+        let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS);
+        let Some(comparison) = interrupt::until(deadline, || self.compare(case, failure))? else { return Ok(false) };
+        let searching = start.elapsed();
+        self.events.tell(Event::Timed { searching, decoding: self.harness.decode_time() - decoded });
+        if let Some(skip) = Skip::of(&mut self.harness, case, &comparison)? {
+            self.pass_over(&candidate, &comparison, skip);
+            return Ok(false);
+        }
+        self.events.tell(Event::Compared(Box::new(Record::new(case, &candidate.facts, &comparison, searching))));
+        if self.scheduler.learn(&candidate, &comparison, searching.as_secs_f64())
+            && let Some(corpus) = &self.search.corpus
+        {
+            corpus.add(case, self.harness.setup())?;
+        }
+        let in_f32 = self.scheduler.in_f32(&candidate, &comparison);
+        if comparison.is_finding(case) {
+            self.follow_up(case, &comparison, in_f32)?;
+            self.scheduler.avoid(&candidate);
+        } else {
+            self.queue.extend(in_f32);
+        }
+        Ok(true)
+    }
+
+    /// A worker that failed while the text was made is a verdict too, even if its successor does well.
+    fn compare(&mut self, case: &Case, failure: Option<Failure>) -> Result<Comparison> {
+        let earlier = failure.map(Comparison::of_failure).filter(|earlier| earlier.verdict > Verdict::Wrong);
+        match earlier {
+            // Given sides may share it, which only running both can tell.
+            Some(hang) if hang.verdict == Verdict::Hang && case.relation != Relation::Given => Ok(hang),
+            _ => {
+                let comparison = self.harness.compare(case, Mode::ReuseContext)?;
+                Ok(earlier.filter(|_| comparison.verdict <= Verdict::Rounding).unwrap_or(comparison))
+            }
+        }
+    }
+
+    fn follow_up(&mut self, case: &Case, hit: &Comparison, in_f32: Option<Candidate>) -> Result<()> {
+        let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.harness.runs_before(which, run));
+        // What passes for rounding on coarse weights may be plainly wrong in F32, and is then better shown there.
+        let in_f32 =
+            in_f32.map(|exact| self.harness.compare(&exact.case, Mode::ReuseContext).map(|shown| (exact.case, shown)));
+        let in_f32 = in_f32.transpose()?.filter(|(_, shown)| shown.verdict == Verdict::Wrong);
+        let (case, hit) = in_f32.as_ref().map_or((case, hit), |(case, shown)| (case, shown));
+        // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
+        let postpone = hit.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
+        let start = Instant::now();
+        let postponed = self.investigate(|investigation| investigation.of_hit(case, hit, pasts, postpone))?;
+        self.shared.postponed().extend(postponed.map(|cause| (start.elapsed() * SHRINK_OVER_CONFIRM, cause)));
+        Ok(())
+    }
+
+    /// Findings need fresh workers all the time, so they get a harness of their own, and the search's workers stay warm.
+    fn investigate<T>(&mut self, work: impl FnOnce(&mut Investigation) -> Result<T>) -> Result<T> {
+        let (start, decoded) = (Instant::now(), self.triage_harness.decode_time());
+        self.harness.restart_if_large()?;
+        let result = work(&mut Investigation {
+            job: self.index,
+            shared: self.shared,
+            harness: &mut self.triage_harness,
+            events: self.events,
+        });
+        self.triage_harness.restart_if_large()?;
+        self.investigating += start.elapsed();
+        self.events.tell(Event::DecodedForFinding(self.triage_harness.decode_time() - decoded));
+        result
+    }
+
+    /// Says whether there was one that should take no longer than `time`.
+    fn shrink_postponed(&mut self, time: Duration) -> Result<bool> {
+        let mut waiting = self.shared.postponed();
+        let Some(index) = waiting.iter().position(|(cost, _)| *cost <= time) else { return Ok(false) };
+        let (_, cause) = waiting.remove(index);
+        drop(waiting);
+        self.investigate(|investigation| investigation.resume(cause)).map(|()| true)
+    }
+
+    /// With the failure of a worker that was asked about its text, if there was one.
+    fn next_case(&mut self) -> Result<Option<(Candidate, Option<Failure>)>> {
+        if let Some(candidate) = self.queue.pop_front() {
+            return Ok(self.writer.is_in_shard(&candidate.case, &candidate.case.a.text).then_some((candidate, None)));
+        }
+        let seconds_left = if self.search.runs.is_some() { f64::INFINITY } else { self.seconds_left() };
+        let Some(mut candidate) = self.scheduler.next(&self.harness.setup().models, seconds_left)? else {
+            return Ok(None);
+        };
+        Ok(match self.writer.write(&mut candidate, &mut self.harness, &mut self.scheduler.random)? {
+            Written::Done => Some((candidate, None)),
+            Written::Despite(failure) => Some((candidate, Some(failure))),
+            Written::OtherShard => {
+                self.scheduler.give_up(&candidate, false);
+                None
+            }
+        })
+    }
+
+    fn pass_over(&mut self, candidate: &Candidate, comparison: &Comparison, skip: Skip) {
+        self.last_skip = skip.error();
+        let (event, whole_family) = match skip {
+            Skip::Unloadable { build, family: Some(family) } => (Event::Unloadable { family, build }, true),
+            Skip::Unloadable { build, family: None } => {
+                (Event::Skipped(format!("{build} doesn't load a generated model's type or pre-tokenizer")), false)
+            }
+            Skip::BadModel { .. } => (Event::Dropped, false),
+            Skip::Skipped { reason, .. } => {
+                let failed_on_users_model = candidate.case.recipe().is_none() && comparison.failures().next().is_some();
+                self.fruitless += if failed_on_users_model { USER_MODEL_FAILURE } else { 0 };
+                self.fruitless += if comparison.verdict == Verdict::Hang { MAX_FRUITLESS / 3 } else { 0 };
+                self.scheduler.learn(candidate, comparison, SKIPPED_SECONDS);
+                return self.events.tell(Event::Skipped(reason));
+            }
+        };
+        self.scheduler.give_up(candidate, whole_family);
+        self.events.tell(event);
+    }
+}

@@ -1,0 +1,91 @@
+//! What to try next, and when to stop.
+
+mod budget;
+mod coverage;
+mod job;
+mod scheduler;
+mod skip;
+mod texts;
+mod totals;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use coverage::features;
+pub use scheduler::Guidance;
+pub use totals::{Counts, Totals};
+
+use crate::case::{Knob, Model, Side, Text};
+use crate::error::Result;
+use crate::generate::{Capabilities, Space};
+use crate::model::ModelFacts;
+use crate::store::Corpus;
+use crate::sys::host;
+use crate::target::Build;
+use crate::triage::{Event, Events, Shared, TriageOptions};
+
+/// What is searched, and for how long.
+pub struct Search {
+    pub space: Space,
+    /// Without these, models are generated.
+    pub models: Option<[Model; 2]>,
+    pub families: Vec<String>,
+    /// Whether some generated models have activations that overflow FP16.
+    pub large_activations: bool,
+    pub texts: Vec<Text>,
+    pub corpus: Option<Corpus>,
+    pub time: Option<Duration>,
+    pub runs: Option<u64>,
+    pub jobs: u32,
+    /// This shard, from 0, and the number of shards.
+    pub shard: (u64, u64),
+    pub guidance: Vec<Guidance>,
+}
+
+/// Searches until the time, the runs or the findings are used up. `start` is when the command began.
+pub fn fuzz(
+    builds: [Arc<Build>; 2],
+    search: &Search,
+    options: &TriageOptions,
+    start: Instant,
+    observe: &mut dyn FnMut(Option<Event>),
+) -> Result<()> {
+    let stored = search.corpus.as_ref().map(|corpus| corpus.cases(builds[0].setup())).transpose()?.unwrap_or_default();
+    let shared = Shared::new(builds, options, start);
+    let work = |job: u32, events: &Events| {
+        let own = stored.iter().skip(job as usize).step_by(search.jobs as usize);
+        job::Job::new(job, &shared, search, own, events)?.run()
+    };
+    shared.run_jobs(search.jobs, work, observe)
+}
+
+/// What both builds can do.
+pub fn capabilities(builds: &[Arc<Build>; 2]) -> Capabilities {
+    let [a, b] = builds;
+    let on_both = |name: &String| b.gpus().any(|device| device.name == *name);
+    Capabilities {
+        knobs: Knob::ALL.iter().copied().filter(|knob| a.has(*knob) && b.has(*knob)).collect::<BTreeSet<_>>(),
+        gpus: a.gpus().map(|device| device.name.clone()).filter(on_both).collect(),
+        max_sequences: a.max_sequences.min(b.max_sequences),
+        exact: a.is_exact() && b.is_exact(),
+        two_builds: !a.is_same(b),
+        cores: host::default_threads(),
+    }
+}
+
+/// As many jobs as the cores, the memory and the devices hold. `model` is the user's, if there is one.
+pub fn default_jobs(builds: &[Arc<Build>; 2], sides: &[Side; 2], model: Option<&ModelFacts>, max_tokens: u32) -> u32 {
+    // Processes take turns on a GPU, and lose more in changing over than they gain; docs/performance.md has figures.
+    let uses_gpu =
+        |(build, side): (&Arc<Build>, &Side)| build.gpus().next().is_some() && !side.knobs.is(Knob::Devices, "none");
+    if builds.iter().zip(sides).any(uses_gpu) {
+        return 1;
+    }
+    let pinned = sides.iter().map(|side| side.knobs.batch_threads()).max().unwrap_or(1);
+    let threads = if model.is_some_and(|model| !crate::generate::is_small(model)) { host::cores() } else { pinned };
+    // A side holds its weights, a repacked copy, a chunk's logits twice over, and its compute buffers.
+    let logits = model.map_or(0, |model| u64::from(model.vocabulary) * u64::from(max_tokens) * 4);
+    let job_bytes = 2 * (model.map_or(0, |model| 2 * model.bytes) + logits + (512 << 20));
+    u64::from(host::cores() / threads).min(host::available_memory() / job_bytes).max(1) as u32
+}

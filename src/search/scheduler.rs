@@ -1,0 +1,388 @@
+//! One job's choice of the next case. It does no I/O, and with `--runs` it never looks at a clock.
+
+use std::collections::HashMap;
+
+use rand::Rng;
+use rand::seq::{IndexedRandom, SliceRandom};
+
+use super::Search;
+use super::budget::Budget;
+use super::coverage::{features, kernel_feature, relation_feature};
+use crate::case::{Case, Knob, Knobs, Model, Relation, Text, rules};
+use crate::error::Result;
+use crate::generate::{self, Constraints, Length, Random};
+use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
+use crate::result::{Comparison, Verdict};
+use crate::target::Models;
+
+/// The parts of the guidance, which the benchmark turns off one by one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Guidance {
+    /// Share the time out among chunk lengths, and pass over cases that cost far more than their like
+    Budget,
+    /// Take families, relations and pre-tokenizers in turn, and of a few candidates, run the one with the rarest coverage
+    Novelty,
+    /// With --corpus, mutate the cases that came closest to the noise limit, or reached new coverage
+    Pool,
+    /// Draw less of what has only led to known causes
+    Steer,
+}
+
+/// Cases on a model, loaded in one way, before the next. This spreads the cost of making and loading it.
+const CASES_A_MODEL: u32 = 8;
+/// The weight of a relation that a family has had, against one that it hasn't.
+const TRIED_RELATION: f64 = 0.1;
+const CANDIDATES: usize = 3;
+const ATTEMPTS: usize = 32;
+const POOL_CASES: usize = 256;
+/// A difference this near the limit may be a fault that the noise of coarse weights hides.
+const SUSPICIOUS_EXCESS: f64 = 0.15;
+
+/// A case that still needs its texts.
+pub struct Candidate {
+    pub case: Case,
+    pub facts: ModelFacts,
+    pub length: Length,
+    /// The text of the case that it was mutated from.
+    pub inherited: Option<Text>,
+}
+
+/// What a candidate is made on.
+#[derive(Clone)]
+struct ModelChoice {
+    pair: [Model; 2],
+    facts: ModelFacts,
+    parent: Option<Case>,
+}
+
+pub struct Scheduler<'a> {
+    search: &'a Search,
+    pub random: Random,
+    lengths: Vec<Length>,
+    families: Vec<String>,
+    budget: Budget,
+    /// The next long case.
+    waiting: Option<Candidate>,
+    current: Option<ModelChoice>,
+    cases_on_current: u32,
+    /// The family that was drawn last for a long case, and for a run of short ones.
+    turns: [usize; 2],
+    /// The jobs' first round of the families is in F32, where noise hides nothing.
+    f32_turns_left: usize,
+    /// Those that wait for their turn at a huge text, of which a short run has few.
+    tokenizers: Vec<&'static str>,
+    /// Side A of the last candidate on the current model.
+    loaded: Knobs,
+    visits: HashMap<u64, u32>,
+    pool: Vec<Case>,
+    highest_excess: HashMap<(String, Relation), f64>,
+    /// Hits of known causes, by relation and family, or by pre-tokenizer.
+    repeats: HashMap<(Option<Relation>, String), u32>,
+}
+
+impl<'a> Scheduler<'a> {
+    /// `start`, from 0 to below 1, is where in the lists of families and pre-tokenizers this job begins.
+    pub fn new(
+        search: &'a Search,
+        reference: ModelFacts,
+        random: Random,
+        start: f64,
+        pool: Vec<Case>,
+    ) -> Scheduler<'a> {
+        let in_turn = |count: usize| (start * count as f64) as usize;
+        // The first round is a survey of patterns, and SentencePiece has none.
+        let mut tokenizers: Vec<&str> = PRE_TOKENIZERS.iter().copied().filter(|name| *name != SENTENCEPIECE).collect();
+        tokenizers.rotate_left(in_turn(PRE_TOKENIZERS.len() - 1));
+        Scheduler {
+            search,
+            random,
+            lengths: search.space.lengths(search.models.as_ref().is_some_and(|[a, b]| a != b)),
+            families: search.families.clone(),
+            budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
+            waiting: None,
+            current: None,
+            cases_on_current: 0,
+            turns: [in_turn(search.families.len()); 2],
+            f32_turns_left: search.families.len().div_ceil(search.jobs as usize),
+            tokenizers,
+            loaded: Knobs::default(),
+            visits: HashMap::new(),
+            pool,
+            highest_excess: HashMap::new(),
+            repeats: HashMap::new(),
+        }
+    }
+
+    fn uses(&self, guidance: Guidance) -> bool {
+        self.search.guidance.contains(&guidance)
+    }
+
+    /// `None` where no draw gave a case that llama.cpp allows and that could show something.
+    pub fn next(&mut self, models: &Models, seconds_left: f64) -> Result<Option<Candidate>> {
+        let mut length = self.next_length();
+        if length == Length::Long && self.uses(Guidance::Budget) && self.waiting.is_none() {
+            // Such a case can cost many times the last, so it waits until its length has earned the time.
+            let Some(candidate) = self.candidate(models, length, seconds_left)? else { return Ok(None) };
+            self.waiting = Some(candidate);
+            length = self.next_length();
+        }
+        match self.waiting.take_if(|_| length == Length::Long) {
+            Some(candidate) if self.budget.fits_in(length, self.budget.estimate(&candidate), seconds_left) => {
+                Ok(Some(candidate))
+            }
+            _ => self.candidate(models, length, seconds_left),
+        }
+    }
+
+    fn candidate(&mut self, models: &Models, length: Length, seconds_left: f64) -> Result<Option<Candidate>> {
+        // A long case dwarfs the making of its model, so each candidate for one gets a model of its own.
+        let keeps_model = self.search.models.is_some() || length < Length::Medium;
+        // Longer cases are few, and choosing them for rarity would crowd out the settings that people really use.
+        let wanted = if self.uses(Guidance::Novelty) && length < Length::Medium { CANDIDATES } else { 1 };
+        let (mut candidates, mut cheapest): (Vec<Candidate>, Option<(f64, Candidate)>) = (Vec::new(), None);
+        let mut choice = None;
+        for attempt in 0..ATTEMPTS {
+            if choice.is_none() || !keeps_model {
+                choice = self.next_model_choice(models, length, keeps_model)?;
+            }
+            let Some(ModelChoice { pair, facts, parent }) = &choice else { break };
+            let relation = self.next_relation(length, facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2));
+            let loaded =
+                Some(&self.loaded).filter(|_| keeps_model && self.cases_on_current > 1 && attempt < ATTEMPTS / 2);
+            let constraints = Constraints { models: pair, facts, relation, length, loaded };
+            let drawn = match parent {
+                Some(parent) => generate::vary(&self.search.space, constraints, parent, &mut self.random),
+                None => generate::draw(&self.search.space, constraints, &mut self.random),
+            };
+            let Some(case) = drawn else { continue };
+            let candidate = Candidate {
+                case,
+                facts: facts.clone(),
+                length,
+                inherited: parent.as_ref().map(|parent| parent.a.text.clone()),
+            };
+            let seconds = self.budget.estimate(&candidate);
+            if self.can_afford(&candidate, seconds, seconds_left) {
+                candidates.push(candidate);
+            } else if cheapest.as_ref().is_none_or(|(least, _)| seconds < *least) {
+                cheapest = Some((seconds, candidate));
+            }
+            if candidates.len() >= wanted {
+                break;
+            }
+        }
+        let rarest = candidates
+            .into_iter()
+            .map(|candidate| (self.rarity(&candidate), candidate))
+            .max_by(|x, y| x.0.total_cmp(&y.0));
+        if rarest.is_none() {
+            self.cases_on_current = CASES_A_MODEL;
+        }
+        // Pins can make every case expensive.
+        let candidate = rarest.or(cheapest).map(|(_, candidate)| candidate);
+        match &candidate {
+            Some(candidate) if keeps_model => self.loaded = candidate.case.a.side.knobs.clone(),
+            Some(_) => {}
+            None => self.budget.charge_turn(length, 1.0),
+        }
+        Ok(candidate)
+    }
+
+    fn can_afford(&mut self, Candidate { case, length, .. }: &Candidate, seconds: f64, seconds_left: f64) -> bool {
+        let visits = self.visits.get(&kernel_feature(&case.b)).copied().unwrap_or(0);
+        let chance =
+            self.budget.chance(*length, case.chunk_tokens(), seconds, self.uses(Guidance::Novelty).then_some(visits));
+        let chance = chance.filter(|_| self.budget.fits_in(*length, seconds, seconds_left));
+        !self.uses(Guidance::Budget) || chance.is_some_and(|chance| self.random.random_bool(chance))
+    }
+
+    fn next_model_choice(&mut self, models: &Models, length: Length, keeps_model: bool) -> Result<Option<ModelChoice>> {
+        if keeps_model {
+            self.cases_on_current = if self.cases_on_current < CASES_A_MODEL { self.cases_on_current + 1 } else { 1 };
+        }
+        if let Some(current) = self.current.clone().filter(|_| keeps_model && self.cases_on_current > 1) {
+            return Ok(Some(current));
+        }
+        let is_first_round = self.uses(Guidance::Novelty) && self.f32_turns_left > 0;
+        let from_pool = self.uses(Guidance::Pool)
+            && length != Length::HugeText
+            && !is_first_round
+            && self.random.random_ratio(1, 4);
+        let parent = self.pool.choose(&mut self.random).filter(|_| from_pool).cloned();
+        let pair = match length == Length::HugeText && self.search.models.is_none() {
+            true => self.tokenizer_model()?.map(|recipe| [recipe.clone(), recipe].map(Model::Generated)),
+            false => self.next_models(parent.as_ref(), keeps_model),
+        };
+        let Some(pair) = pair else { return Ok(None) };
+        let facts = models.facts(&pair[0])?;
+        if keeps_model && self.search.models.is_none() {
+            self.current = Some(ModelChoice { pair: pair.clone(), facts: facts.clone(), parent: None });
+        }
+        Ok(Some(ModelChoice { pair, facts, parent }))
+    }
+
+    fn next_models(&mut self, parent: Option<&Case>, keeps_model: bool) -> Option<[Model; 2]> {
+        if let Some(models) = &self.search.models {
+            return Some(models.clone());
+        }
+        let mut recipe = match parent.and_then(Case::recipe).filter(|recipe| self.families.contains(&recipe.family)) {
+            Some(recipe) => recipe.mutate(&mut self.random),
+            None if !self.uses(Guidance::Novelty) => {
+                Recipe::draw(self.families.choose(&mut self.random)?, &mut self.random)
+            }
+            None => {
+                // Chance alone would leave some family out of a short run.
+                let turn = &mut self.turns[usize::from(keeps_model)];
+                *turn = (*turn + 1) % self.families.len().max(1);
+                let family = self.families.get(*turn)?;
+                if keeps_model && self.f32_turns_left > 0 {
+                    self.f32_turns_left -= 1;
+                    Recipe::draw_with(family, WeightType::F32, &mut self.random)
+                } else {
+                    Recipe::draw(family, &mut self.random)
+                }
+            }
+        };
+        recipe.large_activations &= self.search.large_activations;
+        Some([Model::Generated(recipe.clone()), Model::Generated(recipe)])
+    }
+
+    fn tokenizer_model(&mut self) -> Result<Option<Recipe>> {
+        let Some(family) = self.families.first().cloned() else { return Ok(None) };
+        let pre_tokenizer = loop {
+            if self.tokenizers.is_empty() || !self.uses(Guidance::Novelty) {
+                self.tokenizers = PRE_TOKENIZERS.to_vec();
+                self.tokenizers.shuffle(&mut self.random);
+            }
+            let name = self.tokenizers.pop().unwrap_or(SENTENCEPIECE);
+            let promise = self.promise(None, name);
+            if self.random.random_bool(promise) {
+                break name.to_owned();
+            }
+        };
+        Ok(Some(Recipe { pre_tokenizer, ..Recipe::new(&family, WeightType::F32, 0)? }))
+    }
+
+    fn next_relation(&mut self, length: Length, facts: &ModelFacts, parent: Option<&Case>) -> Relation {
+        let relations = &self.search.space.relations;
+        match parent.map(|parent| parent.relation).filter(|relation| relations.contains(relation)) {
+            _ if length == Length::HugeText => relations[0],
+            Some(relation) if self.random.random_ratio(2, 3) => relation,
+            _ => {
+                let weights: Vec<f64> = relations.iter().map(|relation| self.appeal(*relation, facts)).collect();
+                relations[self.pick(&weights)]
+            }
+        }
+    }
+
+    fn appeal(&self, relation: Relation, facts: &ModelFacts) -> f64 {
+        let is_tried = self.visits.contains_key(&relation_feature(relation, facts));
+        let weight = match (self.uses(Guidance::Novelty), is_tried) {
+            (true, false) => reach(relation).powi(2),
+            (true, true) => reach(relation) * TRIED_RELATION,
+            (false, _) => reach(relation),
+        };
+        weight * self.promise(Some(relation), &facts.architecture)
+    }
+
+    fn pick(&mut self, weights: &[f64]) -> usize {
+        let indexes: Vec<usize> = (0..weights.len()).collect();
+        indexes.choose_weighted(&mut self.random, |index| weights[*index]).map_or(0, |index| *index)
+    }
+
+    fn promise(&self, relation: Option<Relation>, name: &str) -> f64 {
+        let repeats = self.repeats.get(&(relation, name.to_owned())).filter(|_| self.uses(Guidance::Steer));
+        (1.0 + f64::from(repeats.copied().unwrap_or(0))).powi(-2)
+    }
+
+    fn next_length(&mut self) -> Length {
+        match self.uses(Guidance::Budget) {
+            true => self
+                .budget
+                .next_length(&self.lengths, self.waiting.as_ref().map(|candidate| self.budget.estimate(candidate))),
+            false => *self.lengths.choose(&mut self.random).unwrap_or(&Length::Tiny),
+        }
+    }
+
+    fn rarity(&self, Candidate { case, facts, .. }: &Candidate) -> f64 {
+        let features = features(case, facts);
+        let sum: f64 = features
+            .iter()
+            .map(|feature| 1.0 / (1.0 + f64::from(self.visits.get(feature).copied().unwrap_or(0))))
+            .sum();
+        sum / features.len() as f64 * self.promise(Some(case.relation), &facts.architecture)
+    }
+
+    /// Takes in a case that has run, and says whether it joined the pool.
+    pub fn learn(&mut self, candidate: &Candidate, comparison: &Comparison, measured_seconds: f64) -> bool {
+        let Candidate { case, facts, length, .. } = candidate;
+        let usual = self.budget.estimate(candidate);
+        let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
+        self.budget.charge_case(*length, usual, seconds);
+
+        let mut is_new_coverage = false;
+        for feature in features(case, facts) {
+            let visits = self.visits.entry(feature).or_default();
+            is_new_coverage |= *visits == 0;
+            *visits += 1;
+        }
+        if *length == Length::Tiny && self.search.models.is_none() {
+            self.budget.note_tiny_case(is_new_coverage);
+        }
+        let highest_excess =
+            self.highest_excess.entry((facts.architecture.clone(), case.relation)).or_insert(SUSPICIOUS_EXCESS);
+        let is_higher = comparison.excess() > *highest_excess;
+        let keeps = (is_new_coverage || is_higher) && *length != Length::HugeText && !comparison.is_finding(case);
+        if keeps {
+            *highest_excess = highest_excess.max(comparison.excess());
+            if self.pool.len() >= POOL_CASES {
+                self.pool.swap_remove(self.random.random_range(0..self.pool.len() as u32) as usize);
+            }
+            self.pool.push(case.clone());
+        }
+        keeps
+    }
+
+    /// The same case in F32 throughout, where noise is too faint to hide a fault, if this one looks suspicious.
+    pub fn in_f32(&self, candidate: &Candidate, comparison: &Comparison) -> Option<Candidate> {
+        let case = &candidate.case;
+        let is_suspicious = comparison.excess() > SUSPICIOUS_EXCESS || comparison.is_finding(case);
+        let recipe = case.recipe().filter(|_| comparison.verdict == Verdict::Rounding && is_suspicious)?;
+        let mut exact = case.with_model(&Model::Generated(recipe.with_weights(WeightType::F32)));
+        for knob in [Knob::CacheK, Knob::CacheV].into_iter().filter(|knob| self.search.space.is_free(*knob)) {
+            exact = exact.with_knob(knob, Some("f32"));
+        }
+        let facts = exact.recipe()?.facts();
+        exact.expect = rules::expectation(&exact, &facts, self.search.space.has_device());
+        let is_worthwhile = exact != *case && self.search.space.allows(&exact, &facts);
+        is_worthwhile.then_some(Candidate { case: exact, facts, length: candidate.length, inherited: None })
+    }
+
+    /// This case's fault is known now.
+    pub fn avoid(&mut self, candidate: &Candidate) {
+        let key = match candidate.length {
+            Length::HugeText => {
+                (None, candidate.case.recipe().map(|recipe| recipe.pre_tokenizer.clone()).unwrap_or_default())
+            }
+            _ => (Some(candidate.case.relation), candidate.facts.architecture.clone()),
+        };
+        *self.repeats.entry(key).or_default() += 1;
+        self.cases_on_current += CASES_A_MODEL / 2;
+    }
+
+    /// Leaves the current model, and with `family`, all of its kind.
+    pub fn give_up(&mut self, candidate: &Candidate, family: bool) {
+        self.budget.charge_turn(candidate.length, 0.25);
+        self.cases_on_current = CASES_A_MODEL;
+        self.families.retain(|name| !family || candidate.case.recipe().is_none_or(|recipe| recipe.family != *name));
+    }
+}
+
+/// Some relations set nearly all of a build's work against other code or another past, and the rest one feature.
+fn reach(relation: Relation) -> f64 {
+    match relation {
+        Relation::Ubatch | Relation::Threads | Relation::Device => 3.0,
+        Relation::History | Relation::CudaGraphs => 2.0,
+        _ => 1.0,
+    }
+}

@@ -1,0 +1,63 @@
+//! Compiles the adapter against a user's build, and caches the result by content.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use sha2::{Digest, Sha256};
+
+use crate::worker::{ADAPTER_SOURCE, probes};
+
+/// The compiled adapter, or why there is none.
+pub fn compile(includes: &[PathBuf], cache: &Path) -> Result<PathBuf, String> {
+    let folder = cache.join("adapters");
+    let io_error = |error: std::io::Error| format!("the adapter can't be written to {}: {error}", folder.display());
+    let header =
+        std::fs::read_to_string(includes[0].join("llama.h")).map_err(|e| format!("llama.h can't be read: {e}"))?;
+    let adapter = folder.join(format!("{}.so", content_hash(includes)));
+    if adapter.is_file() {
+        return Ok(adapter);
+    }
+
+    std::fs::create_dir_all(&folder).map_err(io_error)?;
+    let work = tempfile::tempdir_in(&folder).map_err(io_error)?;
+    std::fs::write(work.path().join("adapter.c"), ADAPTER_SOURCE).map_err(io_error)?;
+    let compiler = std::env::var("CC").ok().and_then(|line| shlex::split(&line)).filter(|words| !words.is_empty());
+    let compiler = compiler.unwrap_or_else(|| vec!["cc".into()]);
+    let mut command = Command::new(&compiler[0]);
+    command.args(&compiler[1..]).args(["-O1", "-shared", "-fPIC", "-Werror=implicit-function-declaration"]);
+    command.arg(work.path().join("adapter.c")).arg("-o").arg(work.path().join("adapter.so"));
+    command.args(probes::supported_macros(ADAPTER_SOURCE, &header).iter().map(|name| format!("-D{name}")));
+    command.args(probes::COMPILER_FLAGS);
+    command.args(includes.iter().flat_map(|include| [Path::new("-I"), include]));
+    if cfg!(target_os = "macos") {
+        command.args(["-undefined", "dynamic_lookup"]);
+    }
+    let output = command
+        .output()
+        .map_err(|error| format!("the C compiler `{}` can't be run ({error}); install one, or set CC", compiler[0]))?;
+    if !output.status.success() {
+        let log = String::from_utf8_lossy(&output.stderr);
+        let cause = log.lines().find(|line| line.contains("error")).or(log.lines().next()).unwrap_or("no message");
+        return Err(format!("the adapter doesn't compile against its headers ({})", cause.trim()));
+    }
+    // Synced first, so that a power cut can't leave half a library under the final name.
+    let built = work.path().join("adapter.so");
+    std::fs::File::open(&built).and_then(|file| file.sync_all()).map_err(io_error)?;
+    std::fs::rename(built, &adapter).map_err(io_error)?;
+    Ok(adapter)
+}
+
+fn content_hash(includes: &[PathBuf]) -> String {
+    let is_llama_header = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ["llama", "ggml", "gguf"].iter().any(|start| name.starts_with(start))
+    };
+    let entries = includes.iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let mut headers: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(is_llama_header).collect();
+    headers.sort();
+    let mut hash = Sha256::new_with_prefix(ADAPTER_SOURCE);
+    hash.update(std::env::consts::ARCH);
+    hash.update(probes::COMPILER_FLAGS.concat());
+    headers.iter().flat_map(std::fs::read).for_each(|content| hash.update(content));
+    hex::encode(&hash.finalize()[..12])
+}

@@ -1,0 +1,284 @@
+//! The built-in and library engines, as the parent sees them: long-lived workers that keep a model loaded.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::build::Build;
+use super::handle::{Worker, WorkerSource, unsupported};
+use super::watch::{Allowance, Watch};
+use super::{Engine, RunOptions, Timeout, Vocabulary};
+use crate::case::{Kind, Knob, Run, Scope, cost};
+use crate::error::IoContext;
+use crate::result::{Graph, Scores, Stage, Stop, Tokens};
+use crate::worker::protocol::{Request, Response, Settings};
+use crate::worker::{KeptRows, RowFiles};
+
+/// Most switches are read once a process, so each set of them needs a worker of its own.
+const MAX_WORKERS: usize = 5;
+/// A worker on a device takes a second to start and holds half a gigabyte there, so spare ones need this much free.
+const ROOMY_DEVICE_BYTES: u64 = 16 << 30;
+const SPARES: usize = 2;
+/// Idle workers are kept only beside models this small.
+const SMALL_MODEL_BYTES: u64 = 64 << 20;
+/// Backends keep caches that only grow, so a worker is retired after this many contexts.
+const MAX_CONTEXTS: u32 = 5000;
+/// Tracing waits for each operation, and reads all that it wrote.
+const TRACING_SLOWDOWN: f64 = 10.0;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Tracing {
+    Off,
+    /// The context has the callback, so that a traced run can go on in it.
+    Ready,
+    On,
+}
+
+type Outcome = (Scores, Option<Graph>);
+
+pub struct LibraryEngine {
+    build: Arc<Build>,
+    source: WorkerSource,
+    files: RowFiles,
+    /// The most recently used first.
+    workers: Vec<Worker>,
+    /// Started ahead of need, and never used.
+    spares: Vec<Worker>,
+    /// Workers started in a row with none left alive.
+    starts: u32,
+    timeout: Timeout,
+    decode_time: Duration,
+}
+
+impl LibraryEngine {
+    pub fn new(build: Arc<Build>, source: WorkerSource, files: RowFiles) -> LibraryEngine {
+        LibraryEngine {
+            build,
+            source,
+            files,
+            workers: Vec::new(),
+            spares: Vec::new(),
+            starts: 0,
+            timeout: Timeout::Full,
+            decode_time: Duration::ZERO,
+        }
+    }
+
+    fn expected(&self, usual_seconds: f64) -> Duration {
+        Duration::from_secs_f64((usual_seconds * self.build.slowness()).min(1e6))
+    }
+
+    fn watch(&self, stage: Stage, usual_seconds: f64) -> Watch {
+        let compiles_kernels =
+            self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
+        let is_work = matches!(stage, Stage::Tokenize | Stage::Decode);
+        let allowance = match (compiles_kernels, self.timeout) {
+            (Some(false) | None, Timeout::Short) if is_work => Allowance::HASTY,
+            _ if stage == Stage::Tokenize => Allowance::CPU,
+            (Some(false), Timeout::Search) if stage == Stage::Decode && self.build.has_decoded() => {
+                Allowance::WARM_DEVICE
+            }
+            (Some(false), _) if self.build.has_decoded() => Allowance::WARM_DEVICE_FINAL,
+            (has_gpu, _) => Allowance::usual(has_gpu.is_some()),
+        };
+        Watch::new(self.expected(usual_seconds), allowance)
+    }
+
+    fn ask(&mut self, request: &Request, stage: Stage, usual_seconds: f64) -> Result<Response, Stop> {
+        self.ask_watching(request, stage, self.watch(stage, usual_seconds))
+    }
+
+    /// Asks the current worker. After any failure its state is unknown, so it is replaced.
+    fn ask_watching(&mut self, request: &Request, stage: Stage, watch: Watch) -> Result<Response, Stop> {
+        let response = self.workers[0].ask(request, stage, watch);
+        if response.is_err() {
+            self.workers.remove(0);
+        }
+        response
+    }
+
+    /// Brings a worker with the run's environment and model to the front.
+    fn load(&mut self, run: &Run) -> Result<(), Stop> {
+        if let Some(objection) = self.build.objection(&run.side) {
+            return Err(unsupported(Stage::Load, objection));
+        }
+        let environment = run.side.environment();
+        let setup = self.build.setup().clone();
+        let models = &setup.models;
+        match self.workers.iter().position(|worker| worker.environment == environment) {
+            Some(index) => self.workers[..=index].rotate_right(1),
+            None => self.add_worker(environment, models.facts(&run.model)?.bytes < SMALL_MODEL_BYTES)?,
+        }
+        let settings = settings(run, Scope::Model);
+        if self.workers[0].model.as_ref().is_some_and(|loaded| loaded.0 == run.model && loaded.1 == settings) {
+            return Ok(());
+        }
+        let request = Request::Load { path: models.path(&run.model)?, settings: settings.clone() };
+        self.ask(&request, Stage::Load, models.facts(&run.model)?.bytes as f64 * 1e-9)?;
+        let worker = &mut self.workers[0];
+        worker.model = Some((run.model.clone(), settings));
+        (worker.vocabulary, worker.tokenized, worker.context) = (None, None, None);
+        Ok(())
+    }
+
+    fn add_worker(&mut self, environment: BTreeMap<String, String>, is_small: bool) -> Result<(), Stop> {
+        let Build { name, .. } = &*self.build;
+        let is_roomy = self.build.gpus().map(|device| device.free_bytes >= ROOMY_DEVICE_BYTES).min();
+        let most_workers = if !is_small {
+            1
+        } else if is_roomy == Some(false) {
+            2
+        } else {
+            MAX_WORKERS
+        };
+        self.workers.truncate(most_workers - 1);
+        let start = || Worker::start(name, &self.source, environment.clone(), self.build.setup(), Some(&self.files));
+        let spare = self.spares.iter().position(|spare| spare.environment == environment);
+        let mut worker = spare.map_or_else(start, |index| Ok(self.spares.remove(index)))?;
+        // Confirming and shrinking a crash use up one worker after another, each like the last.
+        self.starts = if self.workers.is_empty() { self.starts + 1 } else { 0 };
+        if is_small && is_roomy == Some(true) {
+            worker.reap_later();
+            if self.starts > 1 && self.spares.iter().all(|spare| spare.environment == environment) {
+                while self.spares.len() < SPARES {
+                    self.spares.push(start()?);
+                }
+            }
+        }
+        worker.wait_until_ready(name, &self.source)?;
+        self.workers.insert(0, worker);
+        Ok(())
+    }
+
+    fn run_in_order(&mut self, run: &Run, options: &RunOptions, tracing: Tracing) -> Result<Outcome, Stop> {
+        self.workers.retain(|worker| worker.contexts < MAX_CONTEXTS);
+        let mut options = options.clone();
+        for earlier in &run.prelude {
+            self.run_one(earlier, &RunOptions { keep: KeptRows::Nothing, ..options }, tracing.min(Tracing::Ready))?;
+            options.fresh_context = false;
+        }
+        self.run_one(run, &options, tracing)
+    }
+
+    fn run_one(&mut self, run: &Run, options: &RunOptions, tracing: Tracing) -> Result<Outcome, Stop> {
+        let tokens = self.tokenize(run)?;
+        let batching = run.batching();
+        let chunks = batching.chunks_in(tokens.len());
+        if chunks == 0 {
+            return Ok((
+                Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), exact: true, printed: None },
+                None,
+            ));
+        }
+        let usual = cost::seconds(run, &self.build.setup().models.facts(&run.model)?, chunks);
+        let traced = tracing == Tracing::On;
+        let usual = if traced { usual * TRACING_SLOWDOWN } else { usual };
+        let mut settings = context_settings(run);
+        settings.extend((tracing != Tracing::Off).then(|| ("trace".into(), "on".into())));
+        if options.fresh_context || self.workers[0].context.as_ref() != Some(&settings) {
+            self.ask(&Request::Open { settings: settings.clone() }, Stage::Context, usual)?;
+            self.workers[0].context = Some(settings);
+            self.workers[0].contexts += 1;
+        }
+        let descriptor = self.files.file(options.slot).as_raw_fd();
+        let request =
+            Request::Evaluate { batching, route: run.route.clone(), descriptor, keep: options.keep.clone(), traced };
+        let start = Instant::now();
+        // The last tokens, with the longest cache and all the logits, cost most.
+        let part =
+            |tokens: u32| usual * (4.0 * f64::from(tokens) / (f64::from(batching.chunk) * chunks as f64)).min(1.0);
+        let pass = self.expected(part(batching.ubatch.min(batching.largest_call())));
+        let watch = self.watch(Stage::Decode, part(batching.largest_call())).with_pass(pass);
+        match self.ask_watching(&request, Stage::Decode, watch)? {
+            Response::Scored { rows, vocabulary, decode_nanos, graph }
+                if rows.len() == chunks * batching.scored_per_chunk() as usize =>
+            {
+                self.build.time_a_run(start.elapsed().as_secs_f64(), usual);
+                self.decode_time += Duration::from_nanos(decode_nanos);
+                Ok((Scores { tokens, batching, vocabulary, rows, exact: true, printed: None }, graph))
+            }
+            Response::WriteFailed(code) => {
+                Ok(Err(io::Error::from_raw_os_error(code)).cannot("write logits to", self.files.folder())?)
+            }
+            _ => Err(self.workers.remove(0).garbled(Stage::Decode)),
+        }
+    }
+}
+
+impl Engine for LibraryEngine {
+    fn tokenize(&mut self, run: &Run) -> Result<Tokens, Stop> {
+        self.load(run)?;
+        if let Some((_, tokens)) = self.workers[0].tokenized.as_ref().filter(|(text, _)| *text == run.text) {
+            return Ok(tokens.clone());
+        }
+        let request = Request::Tokenize { text: run.text.to_vec() };
+        let Response::Tokens(tokens) = self.ask(&request, Stage::Tokenize, cost::tokenizing_seconds(&run.text))? else {
+            return Err(self.workers.remove(0).garbled(Stage::Tokenize));
+        };
+        Ok(self.workers[0].tokenized.insert((run.text.clone(), tokens.into())).1.clone())
+    }
+
+    fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary, Stop> {
+        self.load(run)?;
+        if let Some(vocabulary) = &self.workers[0].vocabulary {
+            return Ok(vocabulary.clone());
+        }
+        let Response::Vocabulary(pieces) = self.ask(&Request::Vocabulary, Stage::Tokenize, 0.1)? else {
+            return Err(self.workers.remove(0).garbled(Stage::Tokenize));
+        };
+        Ok(self.workers[0].vocabulary.insert(pieces.into()).clone())
+    }
+
+    fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
+        Ok(self.run_in_order(run, options, Tracing::Off)?.0)
+    }
+
+    fn trace(&mut self, run: &Run, options: &RunOptions) -> Result<Option<(Scores, Graph)>, Stop> {
+        let (scores, graph) = self.run_in_order(run, options, Tracing::On)?;
+        Ok(graph.map(|graph| (scores, graph)))
+    }
+
+    fn set_timeout(&mut self, timeout: Timeout) {
+        self.timeout = timeout;
+    }
+
+    fn restart(&mut self) {
+        self.workers.clear();
+    }
+
+    fn decode_time(&self) -> Duration {
+        self.decode_time
+    }
+}
+
+/// The run's knobs of one scope, with each item of a list on its own.
+fn settings(run: &Run, scope: Scope) -> Settings {
+    let knobs = run.side.knobs.in_scope(scope);
+    let changed = knobs.iter().filter(|(knob, value)| knob.spec().default != Some(value));
+    let items = changed.flat_map(|(knob, value)| {
+        let is_separator = move |c| {
+            (c == ',' && matches!(knob.spec().kind, Kind::List { .. })) || (c == '/' && knob == Knob::TensorSplit)
+        };
+        value.split(is_separator).map(move |item| (knob.spec().name.to_owned(), item.to_owned()))
+    });
+    items.collect()
+}
+
+/// Adds what llama-perplexity derives, which overrides the knobs of the same names.
+fn context_settings(run: &Run) -> Settings {
+    let (knobs, batching) = (&run.side.knobs, run.batching());
+    let derived = [
+        ("ctx-size", batching.chunk * run.sequences()),
+        ("sequences", run.sequences()),
+        ("batch-size", batching.batch),
+        ("ubatch-size", batching.ubatch),
+        ("threads", knobs.threads()),
+        ("threads-batch", knobs.batch_threads()),
+    ];
+    let mut settings = settings(run, Scope::Context);
+    settings.retain(|(key, _)| derived.iter().all(|(name, _)| key != name));
+    settings.extend(derived.map(|(key, value)| (key.to_owned(), value.to_string())));
+    settings
+}

@@ -1,0 +1,159 @@
+//! A build's llama-perplexity: what it can do, and how it spells a side.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::output;
+use super::process::{self, Ended, Process};
+use super::tokens::TokenCache;
+use crate::case::{Kind, Knob, Side};
+use crate::error::{Result, bad_input};
+use crate::result::{Device, Stop};
+use crate::sys::host;
+use crate::target::locate::{Parts, Stamp};
+use crate::target::watch::Watch;
+use crate::target::{Setup, child};
+
+pub const SAVE_FLAG: &str = "--kl-divergence-base";
+/// Passed where a build has them. It would otherwise fit settings to free memory, or stamp its log with the time.
+const STEADYING: &[&[&str]] =
+    &[&["-fit", "off"], &["--no-warmup"], &["--no-escape"], &["--no-log-prefix"], &["--no-log-timestamps"]];
+
+pub struct Tool {
+    name: String,
+    program: PathBuf,
+    parts: Parts,
+    stamp: Stamp,
+    /// Each flag, and the placeholder of its value.
+    flags: BTreeMap<String, String>,
+    pub devices: Vec<Device>,
+    pub(super) tokens: TokenCache,
+}
+
+impl Tool {
+    pub fn open(
+        name: &str,
+        program: &Path,
+        parts: &Parts,
+        environment: &BTreeMap<String, String>,
+        setup: &Setup,
+    ) -> Result<Tool> {
+        let cpu = Device {
+            name: "CPU".into(),
+            description: host::hardware().cpu,
+            backend: "CPU".into(),
+            free_bytes: host::available_memory(),
+            is_gpu: false,
+        };
+        let mut tool = Tool {
+            name: name.to_owned(),
+            program: program.to_owned(),
+            parts: parts.clone(),
+            stamp: parts.stamp(),
+            flags: BTreeMap::new(),
+            devices: Vec::new(),
+            tokens: TokenCache::default(),
+        };
+        if cfg!(target_os = "linux") {
+            // With this variable, the loader lists what it would load, and runs nothing.
+            let mut listing = environment.clone();
+            listing.insert("LD_TRACE_LOADED_OBJECTS".into(), "1".into());
+            let loaded = output::loaded_libraries(&tool.ask("--version", &listing, setup)?.log);
+            parts.require_own(name, &loaded.iter().flat_map(|path| path.canonicalize()).collect::<Vec<_>>())?;
+        }
+        let help = tool.ask("--help", environment, setup)?;
+        tool.flags = output::flags(&help.log);
+        if let Some(needed) = ["-c", "-bf", "--chunks", SAVE_FLAG].iter().find(|flag| !tool.takes(flag)) {
+            let cause = match help.status.success() {
+                true => format!("its --help lists no {needed}"),
+                false => format!("{}: {}", help.status, help.log.lines().last().unwrap_or("no message").escape_debug()),
+            };
+            bad_input!("can't use {} ({cause}). Rebuild it for this machine, or name another build", program.display());
+        }
+        if tool.takes("--list-devices") {
+            tool.devices = output::devices(&tool.ask("--list-devices", environment, setup)?.log);
+        }
+        tool.devices.push(cpu);
+        Ok(tool)
+    }
+
+    fn ask(&self, flag: &str, environment: &BTreeMap<String, String>, setup: &Setup) -> Result<Ended> {
+        let mut command = self.command(&self.program, environment)?;
+        command.arg(flag);
+        let process = Process::start(command, b"", None, Watch::generous(), setup)?;
+        match Stop::settle(process.quiet().finish())? {
+            Ok(ended) => Ok(ended),
+            Err(failure) => bad_input!("{} {flag} never ends: {}", self.program.display(), failure.message),
+        }
+    }
+
+    pub fn takes(&self, flag: &str) -> bool {
+        self.flags.contains_key(flag)
+    }
+
+    pub fn has(&self, knob: Knob) -> bool {
+        self.spelling(knob.spec().flags).is_some() || (knob == Knob::NoMmap && self.takes("--load-mode"))
+    }
+
+    fn spelling<'a>(&self, spellings: &[&'a str]) -> Option<&'a str> {
+        spellings.iter().copied().find(|flag| self.takes(flag))
+    }
+
+    fn command(&self, program: &Path, environment: &BTreeMap<String, String>) -> Result<Command> {
+        self.parts.require_unchanged(&self.name, &self.stamp)?;
+        let mut command = Command::new(program);
+        for name in ["LLAMA_LOG_VERBOSITY", "LLAMA_LOG_COLORS", "LLAMA_LOG_FILE"] {
+            command.env_remove(name);
+        }
+        child::set_environment(&mut command, environment);
+        self.parts.put_libraries_first(&mut command, environment);
+        Ok(command)
+    }
+
+    /// llama-perplexity on a side, reading the text byte for byte from its input.
+    pub(super) fn perplexity(&self, model: &Path, side: &Side, verbose: bool) -> Result<Command> {
+        let mut command = self.command(&self.program, &side.environment())?;
+        command.arg("-m").arg(model).args(["-bf", process::INPUT]).args(self.words(side));
+        command.args(verbose.then_some("-v"));
+        Ok(command)
+    }
+
+    /// The llama-tokenize beside the tool, which loads no weights, set to read a text as llama-perplexity does.
+    pub(super) fn tokenizer(&self, model: &Path, side: &Side) -> Result<Option<Command>> {
+        let program = self.program.with_file_name("llama-tokenize");
+        if !program.is_file() {
+            return Ok(None);
+        }
+        let mut command = self.command(&program, &side.environment())?;
+        command.arg("-m").arg(model).args(["--stdin", "--ids", "--no-escape", "--no-parse-special", "--log-disable"]);
+        Ok(Some(command))
+    }
+
+    /// Defaults are spelled out too, since a configuration file can change them.
+    fn words(&self, side: &Side) -> Vec<String> {
+        let mut knobs = side.knobs.clone();
+        knobs.set(Knob::BatchThreads, knobs.batch_threads());
+        knobs.set(Knob::Threads, knobs.threads());
+        let steadying = STEADYING.iter().filter(|words| self.takes(words[0])).flat_map(|words| words.iter().copied());
+        let settings = Knob::ALL.iter().filter_map(|&knob| self.spell(knob, knobs.get(knob)?)).flatten();
+        steadying.chain(settings).map(String::from).chain(side.unknown.iter().cloned()).collect()
+    }
+
+    /// `None` where this build has no way to say it.
+    fn spell<'a>(&self, knob: Knob, value: &'a str) -> Option<Vec<&'a str>> {
+        let Some(flag) = self.spelling(knob.spec().flags) else {
+            return (knob == Knob::NoMmap && value == "on").then(|| vec!["--load-mode", "none"]);
+        };
+        let placeholder = &self.flags[flag];
+        match knob.spec().kind {
+            Kind::Toggle { off } if value == "off" => Some(vec![self.spelling(off)?]),
+            Kind::Toggle { .. } => Some(vec![flag]),
+            _ if knob == Knob::FlashAttention && placeholder.is_empty() => (value == "on").then(|| vec![flag]),
+            Kind::List { accumulates: true } if !placeholder.contains("...") => {
+                Some(value.split(',').flat_map(|item| [flag, item]).collect())
+            }
+            _ => Some(vec![flag, value]),
+        }
+    }
+}

@@ -1,0 +1,385 @@
+/* The only code that touches llama.cpp's structs. It is compiled against each build's own headers, the built-in
+ * one's too, so no layout is ever guessed. HAS_word is defined where llama.h holds that word.
+ * The table at the end is mirrored in binding.rs. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggml-backend.h"
+#include "llama.h"
+
+#define MAX_ITEMS 4096
+#define IS(name) (strcmp(key, name) == 0)
+#define VALUE_IS(word) (strcmp(value, word) == 0)
+
+struct entry {
+    int32_t token, position, sequence;
+    bool wants_logits;
+};
+
+struct device {
+    const char *name, *description, *backend;
+    size_t free_bytes;
+    bool is_gpu;
+};
+
+struct tensor {
+    const char *name, *operation, *type, *buffer;
+    int64_t shape[4];
+    size_t strides[4], bytes, offset;
+    const struct ggml_tensor *viewed;
+};
+
+/* A worker holds one model and one context at a time. llama.cpp keeps pointers into the settings. */
+static struct llama_model *model;
+static struct llama_context *context;
+static struct llama_batch batch;
+static struct llama_model_params model_params;
+static struct llama_context_params context_params;
+static ggml_backend_dev_t devices[MAX_ITEMS];
+static float shares[MAX_ITEMS];
+static struct llama_model_tensor_buft_override placements[MAX_ITEMS];
+static struct llama_model_kv_override metadata[MAX_ITEMS];
+static size_t n_devices, n_shares, n_placements, n_metadata;
+static char complaint[512];
+static bool verbose;
+static void (*observer)(void *, const struct ggml_tensor *);
+static void *observer_state;
+static void (*after_operation)(void);
+
+static const char LACKING[] = "this build lacks the setting";
+static const char EXPERTS[] = "\\.ffn_(up|down|gate|gate_up)_(ch|)exps";
+
+static void log_line(enum ggml_log_level level, const char *text, void *unused) {
+    static bool shown;
+    (void)unused;
+    if (level != GGML_LOG_LEVEL_CONT) shown = verbose || level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR;
+    if (shown) fputs(text, stderr);
+}
+
+static bool no_progress_dots(float progress, void *unused) {
+    (void)progress, (void)unused;
+    return true;
+}
+
+/* The CPU backend asks this after each of its operations, and every pass begins with one: looking the tokens up. */
+static bool never_abort(void *unused) {
+    (void)unused;
+    after_operation();
+    return false;
+}
+
+static void start(bool log_everything, void (*on_operation)(void)) {
+    verbose = log_everything;
+    after_operation = on_operation;
+    llama_log_set(log_line, NULL);
+}
+
+/* Only a GGML_BACKEND_DL build starts without a CPU device. */
+static void load_backends(const char *folder) {
+    if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) ggml_backend_load_all_from_path(folder);
+}
+
+static bool device_at(size_t index, struct device *out) {
+    if (index >= ggml_backend_dev_count()) return false;
+    ggml_backend_dev_t device = ggml_backend_dev_get(index);
+    int type = (int)ggml_backend_dev_type(device);
+    size_t total = 0;
+    out->name = ggml_backend_dev_name(device);
+    out->description = ggml_backend_dev_description(device);
+    out->backend = ggml_backend_reg_name(ggml_backend_dev_backend_reg(device));
+    out->is_gpu = type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL;
+    ggml_backend_dev_memory(device, &out->free_bytes, &total);
+    return true;
+}
+
+static void free_context(void) {
+    if (!context) return;
+    llama_batch_free(batch);
+    llama_free(context);
+    context = NULL;
+}
+
+static void reset_context(void) {
+    free_context();
+    context_params = llama_context_default_params();
+    context_params.abort_callback = never_abort;
+    context_params.swa_full = false; /* llama-perplexity's default, not the library's */
+}
+
+static void reset_model(void) {
+    reset_context();
+    if (model) llama_model_free(model);
+    model = NULL;
+    for (size_t i = 0; i < n_placements; i++) free((char *)placements[i].pattern);
+    memset(devices, 0, n_devices * sizeof *devices);
+    memset(shares, 0, n_shares * sizeof *shares);
+    memset(placements, 0, n_placements * sizeof *placements);
+    memset(metadata, 0, n_metadata * sizeof *metadata);
+    n_devices = n_shares = n_placements = n_metadata = 0;
+    model_params = llama_model_default_params();
+    model_params.progress_callback = no_progress_dots;
+}
+
+static const char *complain(const char *format, const char *value) {
+    snprintf(complaint, sizeof complaint, format, value);
+    return complaint;
+}
+
+static const char *unknown_device(const char *name) {
+    struct device device;
+    complain("there is no device %.100s; this build has CPU (spelled `none` in -dev)", name);
+    for (size_t i = 0; device_at(i, &device); i++) {
+        size_t used = strlen(complaint);
+        if (strcmp(device.name, "CPU") != 0) snprintf(complaint + used, sizeof complaint - used, ", %s", device.name);
+    }
+    return complaint;
+}
+
+static const char *add_device(const char *name) {
+    model_params.devices = devices;
+    if (strcmp(name, "none") == 0) return NULL;
+    ggml_backend_dev_t device = ggml_backend_dev_by_name(name);
+    if (!device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU) return unknown_device(name);
+    devices[n_devices++] = device;
+    return NULL;
+}
+
+static const char *add_share(const char *value) {
+    char *end;
+    if (n_shares >= llama_max_devices()) return complain("-ts has more shares than llama.cpp has devices, at %s", value);
+    shares[n_shares++] = strtof(value, &end);
+    model_params.tensor_split = shares;
+    return *end ? complain("-ts takes numbers, not %s", value) : NULL;
+}
+
+static const char *place(const char *pattern, size_t length, ggml_backend_buffer_type_t buffer) {
+    if (n_placements + 1 >= MAX_ITEMS) return "there are too many tensor overrides";
+    char *copy = calloc(length + 1, 1);
+    placements[n_placements].pattern = memcpy(copy, pattern, length);
+    placements[n_placements++].buft = buffer;
+    model_params.tensor_buft_overrides = placements;
+    return NULL;
+}
+
+static const char *add_placement(const char *value) {
+    const char *equals = strchr(value, '=');
+    if (!equals) return complain("-ot takes PATTERN=BUFFER, not %s", value);
+    for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+        ggml_backend_buffer_type_t buffer = ggml_backend_dev_buffer_type(ggml_backend_dev_get(i));
+        if (buffer && strcmp(ggml_backend_buft_name(buffer), equals + 1) == 0) return place(value, equals - value, buffer);
+    }
+    return unknown_device(equals + 1);
+}
+
+static const char *keep_experts_on_cpu(int layers) {
+    const char *error = NULL;
+    for (int layer = 0; layer < layers && !error; layer++) {
+        char pattern[96];
+        error = place(pattern, snprintf(pattern, sizeof pattern, "blk\\.%d%s", layer, EXPERTS), ggml_backend_cpu_buffer_type());
+    }
+    return error;
+}
+
+static const char *add_metadata(const char *value) {
+    struct llama_model_kv_override *item = &metadata[n_metadata++];
+    char type[8], text[128];
+    model_params.kv_overrides = metadata;
+    if (sscanf(value, "%127[^=]=%7[^:]:%127[^\n]", item->key, type, text) != 3) type[0] = 0;
+    if (strcmp(type, "int") == 0) item->tag = LLAMA_KV_OVERRIDE_TYPE_INT, item->val_i64 = atoll(text);
+    else if (strcmp(type, "float") == 0) item->tag = LLAMA_KV_OVERRIDE_TYPE_FLOAT, item->val_f64 = atof(text);
+    else if (strcmp(type, "bool") == 0) item->tag = LLAMA_KV_OVERRIDE_TYPE_BOOL, item->val_bool = strcmp(text, "true") == 0;
+    else if (strcmp(type, "str") == 0) item->tag = LLAMA_KV_OVERRIDE_TYPE_STR, strcpy(item->val_str, text);
+    else return complain("--override-kv takes KEY=TYPE:VALUE with int, float, bool or str, not %s", value);
+    return NULL;
+}
+
+static const char *set_cache_type(enum ggml_type *type, const char *name) {
+    for (int i = 0; i < GGML_TYPE_COUNT; i++) {
+        const char *known = ggml_type_name((enum ggml_type)i);
+        if (known && strcmp(known, name) == 0) return *type = (enum ggml_type)i, NULL;
+    }
+    return complain("this build has no type %s", name);
+}
+
+/* Tracing. Without an observer no node is asked for, and the graph runs in one piece. */
+static bool on_node(struct ggml_tensor *node, bool is_question, void *unused) {
+    (void)unused;
+    if (is_question) return observer != NULL;
+    if (observer) observer(observer_state, node);
+    return true;
+}
+
+static void observe(void (*callback)(void *, const struct ggml_tensor *), void *state) {
+    observer = callback;
+    observer_state = state;
+}
+
+static void describe_tensor(const struct ggml_tensor *t, struct tensor *out) {
+    ggml_backend_buffer_t buffer = t->view_src ? t->view_src->buffer : t->buffer;
+    out->name = ggml_get_name(t);
+    out->operation = ggml_op_desc(t);
+    out->type = ggml_type_name(t->type);
+    out->buffer = buffer ? ggml_backend_buffer_name(buffer) : NULL;
+    for (int i = 0; i < 4; i++) out->shape[i] = t->ne[i], out->strides[i] = t->nb[i];
+    out->bytes = buffer && t->data ? ggml_nbytes(t) : 0;
+    out->offset = t->view_offs;
+    out->viewed = t->view_src;
+}
+
+/* Optional arguments leave gaps, which don't count. */
+static const struct ggml_tensor *argument(const struct ggml_tensor *t, size_t index) {
+    for (int i = 0; i < GGML_MAX_SRC; i++) {
+        if (t->src[i] && index-- == 0) return t->src[i];
+    }
+    return NULL;
+}
+
+/* Applies one knob, or one item of a list, by its name in the knob table. Returns NULL, or what is wrong. */
+static const char *set(const char *key, const char *value) {
+    struct llama_model_params *m = &model_params;
+    struct llama_context_params *c = &context_params;
+    bool on = VALUE_IS("on");
+    if (n_devices + 1 >= MAX_ITEMS || n_metadata + 1 >= MAX_ITEMS) return "a list is too long";
+
+    if (IS("ctx-size")) c->n_ctx = atoi(value);
+    else if (IS("batch-size")) c->n_batch = atoi(value);
+    else if (IS("ubatch-size")) c->n_ubatch = atoi(value);
+    else if (IS("sequences")) c->n_seq_max = atoi(value);
+    else if (IS("trace")) c->cb_eval = on_node;
+    else if (IS("threads")) c->n_threads = atoi(value);
+    else if (IS("threads-batch")) c->n_threads_batch = atoi(value);
+#ifdef HAS_flash_attn_type
+    else if (IS("flash-attn"))
+        c->flash_attn_type = on ? LLAMA_FLASH_ATTN_TYPE_ENABLED
+                           : VALUE_IS("off") ? LLAMA_FLASH_ATTN_TYPE_DISABLED : LLAMA_FLASH_ATTN_TYPE_AUTO;
+#else
+    else if (IS("flash-attn")) c->flash_attn = on;
+#endif
+    else if (IS("cache-type-k")) return set_cache_type(&c->type_k, value);
+    else if (IS("cache-type-v")) return set_cache_type(&c->type_v, value);
+#ifdef HAS_kv_unified
+    else if (IS("kv-unified")) c->kv_unified = on;
+#endif
+    else if (IS("swa-full")) c->swa_full = on;
+#ifdef HAS_use_extra_bufts
+    else if (IS("no-repack")) m->use_extra_bufts = !on;
+#endif
+#ifdef HAS_load_mode
+    else if (IS("no-mmap")) m->load_mode = on ? LLAMA_LOAD_MODE_NONE : m->load_mode;
+#else
+    else if (IS("no-mmap")) m->use_mmap = !on;
+#endif
+    else if (IS("device")) return add_device(value);
+    else if (IS("gpu-layers")) m->n_gpu_layers = atoi(value);
+    else if (IS("split-mode") && VALUE_IS("none")) m->split_mode = LLAMA_SPLIT_MODE_NONE;
+    else if (IS("split-mode") && VALUE_IS("layer")) m->split_mode = LLAMA_SPLIT_MODE_LAYER;
+    else if (IS("split-mode") && VALUE_IS("row")) m->split_mode = LLAMA_SPLIT_MODE_ROW;
+#ifdef HAS_LLAMA_SPLIT_MODE_TENSOR
+    else if (IS("split-mode") && VALUE_IS("tensor")) m->split_mode = LLAMA_SPLIT_MODE_TENSOR;
+#endif
+    else if (IS("split-mode")) return complain("this build has no split mode %s", value);
+    else if (IS("tensor-split")) return add_share(value);
+    else if (IS("main-gpu")) m->main_gpu = atoi(value);
+    else if (IS("override-tensor")) return add_placement(value);
+    else if (IS("cpu-moe")) return on ? place(EXPERTS, strlen(EXPERTS), ggml_backend_cpu_buffer_type()) : NULL;
+    else if (IS("n-cpu-moe")) return keep_experts_on_cpu(atoi(value));
+    else if (IS("no-kv-offload")) c->offload_kqv = !on;
+    else if (IS("no-op-offload")) c->op_offload = !on;
+#ifdef HAS_no_host
+    else if (IS("no-host")) m->no_host = on;
+#endif
+    else if (IS("override-kv")) return add_metadata(value);
+    else if (IS("rope-scaling"))
+        c->rope_scaling_type = VALUE_IS("yarn") ? LLAMA_ROPE_SCALING_TYPE_YARN
+                             : VALUE_IS("linear") ? LLAMA_ROPE_SCALING_TYPE_LINEAR : LLAMA_ROPE_SCALING_TYPE_NONE;
+    else if (IS("rope-scale")) c->rope_freq_scale = 1.0f / strtof(value, NULL);
+    else if (IS("rope-freq-base")) c->rope_freq_base = strtof(value, NULL);
+    else if (IS("rope-freq-scale")) c->rope_freq_scale = strtof(value, NULL);
+    else if (IS("yarn-orig-ctx")) c->yarn_orig_ctx = atoi(value);
+    else if (IS("yarn-ext-factor")) c->yarn_ext_factor = strtof(value, NULL);
+    else if (IS("yarn-attn-factor")) c->yarn_attn_factor = strtof(value, NULL);
+    else if (IS("yarn-beta-slow")) c->yarn_beta_slow = strtof(value, NULL);
+    else if (IS("yarn-beta-fast")) c->yarn_beta_fast = strtof(value, NULL);
+    else return LACKING;
+    return NULL;
+}
+
+/* Leaves the settings in a mess: reset them afterwards. */
+static bool has_setting(const char *key) { return set(key, "0") != LACKING; }
+
+static bool load_model(const char *path) { return (model = llama_model_load_from_file(path, model_params)) != NULL; }
+
+static const struct llama_vocab *vocab(void) { return llama_model_get_vocab(model); }
+static int32_t vocabulary_size(void) { return llama_vocab_n_tokens(vocab()); }
+static int32_t added_bos(void) { return llama_vocab_get_add_bos(vocab()) ? llama_vocab_bos(vocab()) : -1; }
+static bool adds_eos(void) { return llama_vocab_get_add_eos(vocab()); }
+
+static int32_t tokenize(const char *text, int32_t length, int32_t *tokens, int32_t room) {
+    return llama_tokenize(vocab(), text, length, tokens, room, true, false);
+}
+
+static int32_t piece(int32_t token, char *text, int32_t room) {
+    return llama_token_to_piece(vocab(), token, text, room, 0, false);
+}
+
+static bool open_context(void) {
+    if (!(context = llama_init_from_model(model, context_params))) return false;
+    batch = llama_batch_init(context_params.n_batch, 0, 1);
+    return true;
+}
+
+static void clear(void) { llama_memory_clear(llama_get_memory(context), true); }
+
+static int32_t decode(const struct entry *entries, int32_t count) {
+    batch.n_tokens = count;
+    for (int32_t i = 0; i < count; i++) {
+        batch.token[i] = entries[i].token;
+        batch.pos[i] = entries[i].position;
+        batch.n_seq_id[i] = 1;
+        batch.seq_id[i][0] = entries[i].sequence;
+        batch.logits[i] = entries[i].wants_logits;
+    }
+    return llama_decode(context, batch);
+}
+
+static const float *logits(int32_t entry) { return llama_get_logits_ith(context, entry); }
+
+static bool remove_from(int32_t sequence, int32_t from) {
+    llama_memory_t memory = llama_get_memory(context);
+    if (!llama_memory_seq_rm(memory, sequence, from, -1)) return false;
+    /* A window cache may have recycled cells that decoding from here needs. It is the caller's job to check. */
+    int32_t window = llama_model_n_swa(model), oldest = llama_memory_seq_pos_min(memory, sequence);
+    return window <= 0 || (oldest >= 0 && oldest <= (from > window ? from - window : 0));
+}
+
+static void copy(int32_t from, int32_t to) { llama_memory_seq_cp(llama_get_memory(context), from, to, -1, -1); }
+
+static bool save_and_restore(int32_t from, int32_t to) {
+    size_t size = llama_state_seq_get_size(context, from);
+    uint8_t *state = malloc(size);
+    bool saved = state && llama_state_seq_get_data(context, state, size, from) > 0;
+    clear();
+    bool restored = saved && llama_state_seq_set_data(context, state, size, to) > 0;
+    free(state);
+    return restored;
+}
+
+/* Learned absolute positions are part of the cached values, so no shift can be exact there. */
+static bool can_shift(void) {
+    return llama_memory_can_shift(llama_get_memory(context)) &&
+           (llama_model_rope_type(model) != LLAMA_ROPE_TYPE_NONE || llama_model_is_recurrent(model));
+}
+
+static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get_memory(context), sequence, -1, -1, by); }
+
+#define FUNCTIONS(X)                                                                                                  \
+    X(start) X(load_backends) X(llama_backend_init) X(device_at) X(llama_print_system_info)                           \
+    X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
+    X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
+    X(remove_from) X(copy) X(save_and_restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)       \
+    X(ggml_backend_tensor_get)
+#define FIELD(name) __typeof__(name) *name##_;
+#define ADDRESS(name) name,
+
+const struct adapter { FUNCTIONS(FIELD) } pplfuzz_adapter = { FUNCTIONS(ADDRESS) };

@@ -1,0 +1,382 @@
+//! The adapter's table of functions, behind a safe interface. It is used only inside a worker.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use super::protocol::{LibraryPaths, Settings};
+use super::{Entry, Llama, pulse};
+use crate::result::Device;
+
+#[repr(C)]
+struct RawDevice {
+    name: *const c_char,
+    description: *const c_char,
+    backend: *const c_char,
+    free_bytes: usize,
+    is_gpu: bool,
+}
+
+#[repr(C)]
+struct RawTensor {
+    name: *const c_char,
+    operation: *const c_char,
+    element_type: *const c_char,
+    buffer: *const c_char,
+    shape: [i64; 4],
+    strides: [usize; 4],
+    bytes: usize,
+    offset: usize,
+    viewed: *const c_void,
+}
+
+type Observer = unsafe extern "C" fn(*mut c_void, *const c_void);
+
+/// Mirrors `FUNCTIONS` in adapter.c, in order.
+#[repr(C)]
+struct Table {
+    start: unsafe extern "C" fn(bool, extern "C" fn()),
+    load_backends: unsafe extern "C" fn(*const c_char),
+    backend_init: unsafe extern "C" fn(),
+    device_at: unsafe extern "C" fn(usize, *mut RawDevice) -> bool,
+    system_info: unsafe extern "C" fn() -> *const c_char,
+    max_sequences: unsafe extern "C" fn() -> usize,
+    reset_model: unsafe extern "C" fn(),
+    reset_context: unsafe extern "C" fn(),
+    set: unsafe extern "C" fn(*const c_char, *const c_char) -> *const c_char,
+    has_setting: unsafe extern "C" fn(*const c_char) -> bool,
+    load_model: unsafe extern "C" fn(*const c_char) -> bool,
+    vocabulary_size: unsafe extern "C" fn() -> i32,
+    added_bos: unsafe extern "C" fn() -> i32,
+    adds_eos: unsafe extern "C" fn() -> bool,
+    tokenize: unsafe extern "C" fn(*const u8, i32, *mut i32, i32) -> i32,
+    piece: unsafe extern "C" fn(i32, *mut u8, i32) -> i32,
+    open_context: unsafe extern "C" fn() -> bool,
+    clear: unsafe extern "C" fn(),
+    decode: unsafe extern "C" fn(*const Entry, i32) -> i32,
+    logits: unsafe extern "C" fn(i32) -> *const f32,
+    remove_from: unsafe extern "C" fn(i32, i32) -> bool,
+    copy: unsafe extern "C" fn(i32, i32),
+    save_and_restore: unsafe extern "C" fn(i32, i32) -> bool,
+    can_shift: unsafe extern "C" fn() -> bool,
+    shift: unsafe extern "C" fn(i32, i32),
+    observe: unsafe extern "C" fn(Option<Observer>, *mut c_void),
+    describe_tensor: unsafe extern "C" fn(*const c_void, *mut RawTensor),
+    argument: unsafe extern "C" fn(*const c_void, usize) -> *const c_void,
+    read_tensor: unsafe extern "C" fn(*const c_void, *mut u8, usize, usize),
+}
+
+/// The process's one llama.cpp. The parent asks for a model before anything that needs one, and likewise a context;
+/// with that, every call below is sound, and a slip would cost only the worker.
+pub struct Adapter {
+    table: &'static Table,
+    vocabulary: usize,
+    pub decode_time: Duration,
+}
+
+fn c_string(bytes: &[u8]) -> CString {
+    CString::new(bytes).unwrap_or_default()
+}
+
+/// # Safety
+/// `text` is null or ends with a NUL.
+unsafe fn owned(text: *const c_char) -> Option<String> {
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().to_owned())
+}
+
+#[cfg(feature = "builtin")]
+fn builtin_table() -> Result<&'static Table, String> {
+    unsafe extern "C" {
+        safe static pplfuzz_adapter: Table;
+    }
+    // The backend lives as long as the worker.
+    std::mem::forget(llama_cpp_2::llama_backend::LlamaBackend::init().map_err(|error| error.to_string())?);
+    Ok(&pplfuzz_adapter)
+}
+
+#[cfg(not(feature = "builtin"))]
+fn builtin_table() -> Result<&'static Table, String> {
+    Err("there is no built-in llama.cpp".into())
+}
+
+/// The adapter is linked against nothing, and finds its symbols in the libllama that was opened before it.
+fn library_table(paths: &LibraryPaths) -> Result<&'static Table, libloading::Error> {
+    // SAFETY: the user named this build to be run, and the adapter was compiled from the source that `Table` mirrors.
+    unsafe {
+        Library::open(Some(&paths.llama), RTLD_NOW | RTLD_GLOBAL)?.into_raw();
+        let adapter = Library::open(Some(&paths.adapter), RTLD_NOW)?;
+        let table = *adapter.get::<*const Table>(b"pplfuzz_adapter")?;
+        adapter.into_raw();
+        Ok(&*table)
+    }
+}
+
+/// Keeps small buffers on the heap, where they are reused without page faults, and gives large ones straight back.
+/// Left alone, glibc would move llama.cpp's huge untouched reservations to the heap, and poisoning would touch them.
+fn settle_allocator() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` only sets allocator options.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+}
+
+/// Overwrites what `free` releases, so that output which a later run never writes can't inherit right values.
+/// It is on only here: llama.cpp reserves hundreds of megabytes that it never touches, and glibc would fill them all.
+fn poisoning(free: impl FnOnce()) {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` only sets an allocator option.
+    let perturb = |byte| unsafe { libc::mallopt(libc::M_PERTURB, byte) };
+    #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+    let perturb = |_: i32| 0;
+    // As a float of any width, this byte repeated is a small negative number: plainly wrong, but finite.
+    perturb(0xc0);
+    free();
+    perturb(0);
+}
+
+impl Adapter {
+    pub fn start(library: Option<&LibraryPaths>, verbose: bool) -> Result<Adapter, String> {
+        settle_allocator();
+        let table = library.map_or_else(builtin_table, |paths| library_table(paths).map_err(|e| e.to_string()))?;
+        unsafe {
+            (table.start)(verbose, pulse::operation_ended);
+            if let Some(paths) = library {
+                for folder in &paths.backend_folders {
+                    (table.load_backends)(c_string(folder.as_os_str().as_bytes()).as_ptr());
+                }
+                (table.backend_init)();
+            }
+        }
+        let adapter = Adapter { table, vocabulary: 0, decode_time: Duration::ZERO };
+        // Asking for a device's free memory opens it, which a spare worker can do before it is needed.
+        adapter.devices();
+        Ok(adapter)
+    }
+
+    pub fn devices(&self) -> Vec<Device> {
+        let device_at = |index| unsafe {
+            let mut raw: RawDevice = std::mem::zeroed();
+            (self.table.device_at)(index, &mut raw).then(|| Device {
+                name: owned(raw.name).unwrap_or_default(),
+                description: owned(raw.description).unwrap_or_default(),
+                backend: owned(raw.backend).unwrap_or_default(),
+                free_bytes: raw.free_bytes as u64,
+                is_gpu: raw.is_gpu,
+            })
+        };
+        (0..).map_while(device_at).collect()
+    }
+
+    pub fn system_info(&self) -> String {
+        unsafe { owned((self.table.system_info)()) }.unwrap_or_default()
+    }
+
+    pub fn max_sequences(&self) -> u32 {
+        unsafe { (self.table.max_sequences)() as u32 }
+    }
+
+    pub fn has_setting(&mut self, key: &str) -> bool {
+        unsafe { (self.table.has_setting)(c_string(key.as_bytes()).as_ptr()) }
+    }
+
+    /// Frees the model and the context, and applies settings for the next model.
+    pub fn prepare_model(&mut self, settings: &Settings) -> Result<(), String> {
+        poisoning(|| unsafe { (self.table.reset_model)() });
+        self.apply(settings)
+    }
+
+    /// Frees the context, and applies settings for the next one.
+    pub fn prepare_context(&mut self, settings: &Settings) -> Result<(), String> {
+        poisoning(|| unsafe { (self.table.reset_context)() });
+        self.apply(settings)
+    }
+
+    fn apply(&mut self, settings: &Settings) -> Result<(), String> {
+        settings.iter().try_for_each(|(key, value)| {
+            let (key, value) = (c_string(key.as_bytes()), c_string(value.as_bytes()));
+            unsafe { owned((self.table.set)(key.as_ptr(), value.as_ptr())) }.map_or(Ok(()), Err)
+        })
+    }
+
+    pub fn load_model(&mut self, path: &Path) -> bool {
+        let loaded = unsafe { (self.table.load_model)(c_string(path.as_os_str().as_bytes()).as_ptr()) };
+        self.vocabulary = if loaded { unsafe { (self.table.vocabulary_size)() as usize } } else { 0 };
+        loaded
+    }
+
+    pub fn open_context(&mut self) -> bool {
+        unsafe { (self.table.open_context)() }
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        self.vocabulary
+    }
+
+    pub fn added_bos(&self) -> Option<i32> {
+        Some(unsafe { (self.table.added_bos)() }).filter(|token| *token >= 0)
+    }
+
+    pub fn adds_eos(&self) -> bool {
+        unsafe { (self.table.adds_eos)() }
+    }
+
+    pub fn tokenize(&self, text: &[u8]) -> Vec<i32> {
+        fill(text.len() + 4, |tokens, room| unsafe {
+            (self.table.tokenize)(text.as_ptr(), text.len() as i32, tokens, room)
+        })
+    }
+
+    pub fn piece(&self, token: usize) -> Vec<u8> {
+        fill(32, |text, room| unsafe { (self.table.piece)(token as i32, text, room) })
+    }
+
+    /// Decodes, and shows `observer` each node as soon as it is computed. The context needs the setting `trace`.
+    pub fn decode_observed(&mut self, entries: &[Entry], observer: &mut dyn FnMut(&TensorRef)) -> Result<(), String> {
+        type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef));
+        unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void) {
+            let (table, observer) = unsafe { &mut *state.cast::<State>() };
+            unsafe { TensorRef::at(table, tensor) }.inspect(|tensor| observer(tensor));
+        }
+        let mut state: State = (self.table, observer);
+        // SAFETY: llama.cpp calls back on this thread and only during the decode, which `state` outlives.
+        unsafe { (self.table.observe)(Some(relay), (&raw mut state).cast()) };
+        let result = self.decode(entries);
+        unsafe { (self.table.observe)(None, std::ptr::null_mut()) };
+        result
+    }
+
+    fn timed<T>(&mut self, call: impl FnOnce(&Table) -> T) -> T {
+        let start = Instant::now();
+        let result = call(self.table);
+        self.decode_time += start.elapsed();
+        result
+    }
+}
+
+/// A tensor of the graph that is being computed. It can't outlive the callback that got it.
+pub struct TensorRef<'a> {
+    table: &'a Table,
+    pointer: *const c_void,
+    raw: RawTensor,
+    pub name: String,
+    pub operation: String,
+    pub element_type: String,
+    pub shape: [i64; 4],
+    /// In bytes.
+    pub strides: [usize; 4],
+}
+
+impl<'a> TensorRef<'a> {
+    /// # Safety
+    /// `pointer` is null, or a tensor that lives for `'a`.
+    unsafe fn at(table: &'a Table, pointer: *const c_void) -> Option<TensorRef<'a>> {
+        (!pointer.is_null()).then(|| unsafe {
+            let mut raw: RawTensor = std::mem::zeroed();
+            (table.describe_tensor)(pointer, &mut raw);
+            let [name, operation, element_type] =
+                [raw.name, raw.operation, raw.element_type].map(|text| owned(text).unwrap_or_default());
+            TensorRef { table, pointer, name, operation, element_type, shape: raw.shape, strides: raw.strides, raw }
+        })
+    }
+
+    pub fn address(&self) -> usize {
+        self.pointer.addr()
+    }
+
+    /// Whether no operation makes it: a weight, a cache, an input, or a copy from another backend.
+    pub fn is_leaf(&self) -> bool {
+        self.operation == "NONE"
+    }
+
+    pub fn arguments(&self) -> Vec<TensorRef<'a>> {
+        (0..).map_while(|at| unsafe { TensorRef::at(self.table, (self.table.argument)(self.pointer, at)) }).collect()
+    }
+
+    /// The tensor whose memory it shares.
+    pub fn viewed(&self) -> Option<TensorRef<'a>> {
+        unsafe { TensorRef::at(self.table, self.raw.viewed) }
+    }
+
+    /// In bytes, within the memory that it shares.
+    pub fn offset(&self) -> usize {
+        self.raw.offset
+    }
+
+    /// By its buffer. A device's pinned host buffer is where the CPU computes.
+    pub fn backend(&self) -> String {
+        unsafe { owned(self.raw.buffer) }.filter(|name| !name.ends_with("_Host")).unwrap_or("CPU".into())
+    }
+
+    /// Replaces `bytes` with up to `most` of the tensor's, from wherever it lies.
+    pub fn read(&self, offset: usize, most: usize, bytes: &mut Vec<u8>) {
+        bytes.resize(most.min(self.raw.bytes.saturating_sub(offset)), 0);
+        if !bytes.is_empty() {
+            // SAFETY: the range lies within both the tensor and `bytes`.
+            unsafe { (self.table.read_tensor)(self.pointer, bytes.as_mut_ptr(), offset, bytes.len()) }
+        }
+    }
+}
+
+/// Calls a function that returns how much it wrote, or minus the room that it needs.
+fn fill<T: Copy + Default>(room: usize, call: impl Fn(*mut T, i32) -> i32) -> Vec<T> {
+    let mut items = vec![T::default(); room];
+    let mut count = call(items.as_mut_ptr(), room as i32);
+    if count < 0 {
+        items.resize(count.unsigned_abs() as usize, T::default());
+        count = call(items.as_mut_ptr(), items.len() as i32);
+    }
+    items.truncate(count.max(0) as usize);
+    items
+}
+
+impl Llama for Adapter {
+    fn clear(&mut self) {
+        unsafe { (self.table.clear)() }
+    }
+
+    fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
+        match self.timed(|table| unsafe { (table.decode)(entries.as_ptr(), entries.len() as i32) }) {
+            0 => {
+                pulse::call_ended();
+                Ok(())
+            }
+            code => Err(format!("llama_decode returned {code}")),
+        }
+    }
+
+    fn logits(&mut self, entry: usize) -> Result<&[f32], String> {
+        // On a device, this call is where the wait for a decode happens.
+        let row = self.timed(|table| unsafe { (table.logits)(entry as i32) });
+        if row.is_null() {
+            return Err("llama_get_logits_ith returned NULL".into());
+        }
+        // SAFETY: a row holds one float a token, and lives until the next call on the context.
+        Ok(unsafe { std::slice::from_raw_parts(row, self.vocabulary) })
+    }
+
+    fn remove(&mut self, sequence: i32, from: i32) -> bool {
+        unsafe { (self.table.remove_from)(sequence, from) }
+    }
+
+    fn copy(&mut self, from: i32, to: i32) {
+        unsafe { (self.table.copy)(from, to) }
+    }
+
+    fn save_and_restore(&mut self, from: i32, to: i32) -> Result<(), String> {
+        let restored = unsafe { (self.table.save_and_restore)(from, to) };
+        if restored { Ok(()) } else { Err("llama.cpp didn't restore the state that it saved".into()) }
+    }
+
+    fn can_shift(&mut self) -> bool {
+        unsafe { (self.table.can_shift)() }
+    }
+
+    fn shift(&mut self, sequence: i32, by: i32) {
+        unsafe { (self.table.shift)(sequence, by) }
+    }
+}
