@@ -36,7 +36,7 @@ pub fn compare(model: &Path, text: &Path, a: &str, b: &str, expect: Expect) -> R
     let (model, a, b) = (Some(model.to_owned()), Some(a.to_owned()), Some(b.to_owned()));
     let sides = SideArguments { model, a, b, expect: Some(expect), flags: Vec::new() };
     let (case, builds) = sides.case(text, &Setup::new(EngineChoice::Auto, false)?)?;
-    let comparison = Harness::new(builds)?.compare(&case, Mode::MeasureNoise)?;
+    let comparison = Harness::new(builds).compare(&case, Mode::MeasureNoise)?;
     crate::cli::require_compared(&comparison)?;
     let (is_finding, report) = (comparison.is_finding(&case), crate::cli::print::comparison(&comparison));
     Ok(Outcome { verdict: comparison.verdict, is_finding, a: comparison.a.summary, b: comparison.b.summary, report })

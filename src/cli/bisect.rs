@@ -142,7 +142,7 @@ fn test(
         builds => builds?,
     };
     stored::relabel(finding, &builds);
-    let replayed = Harness::new(builds)?.replay(finding)?;
+    let replayed = Harness::new(builds).replay(finding)?;
     let (verdict, runs) = (replayed.verdict(), replayed.runs);
     Ok(match replayed.showing {
         Showing::Fault => (State::Bad, verdict.to_string()),

@@ -24,7 +24,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<Exit> {
     let (case, builds) = arguments.sides.case(&arguments.file, &arguments.common.setup()?)?;
-    let mut comparison = Harness::new(builds)?.compare(&case, Mode::MeasureNoise)?;
+    let mut comparison = Harness::new(builds).compare(&case, Mode::MeasureNoise)?;
     require_compared(&comparison)?;
     if arguments.common.json {
         comparison.difference.iter_mut().for_each(|difference| difference.kl_by_position.clear());

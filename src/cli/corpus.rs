@@ -159,7 +159,7 @@ impl Add {
     /// A case that shows no fault today is kept too: it guards against the return of one that has been fixed.
     fn measure(&self, text: &Path, setup: &Arc<Setup>) -> Result<Finding> {
         let (case, builds) = self.sides.case(text, setup)?;
-        let mut harness = Harness::new(builds.clone())?;
+        let mut harness = Harness::new(builds.clone());
         let first = harness.compare(&case, Mode::MeasureNoise)?;
         require_compared(&first)?;
         // One clean run would file a flaky fault as none, and it would then be replayed only once.

@@ -10,10 +10,11 @@ use super::progress::{KeepArguments, Progress};
 use super::sides::{self, SideArguments, Sides};
 use crate::case::{Expect, Knob, Relation, limits};
 use crate::error::{Exit, Result, bad_input};
-use crate::generate::Space;
+use crate::generate::{Space, Testbed};
 use crate::model::families;
 use crate::search::{self, Guidance, Search};
 use crate::store::Corpus;
+use crate::sys::host;
 use crate::sys::terminal::{self, note};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(60);
@@ -97,8 +98,13 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
             arguments.max_tokens
         );
     }
-    let mut space =
-        Space::new(sides.clone(), expect, &search::capabilities(&builds), arguments.max_tokens, chunk_bound);
+    let mut space = Space::new(
+        sides.clone(),
+        expect,
+        &Testbed::of(&builds, host::default_threads()),
+        arguments.max_tokens,
+        chunk_bound,
+    );
     if let Some((relation, obstacle)) =
         arguments.vary.iter().find_map(|relation| Some((relation, space.obstacle(*relation)?)))
     {

@@ -1,7 +1,6 @@
 //! `pplfuzz model`
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -12,6 +11,7 @@ use serde_json::json;
 use super::print;
 use crate::error::{Exit, IoContext, Result, bad_input};
 use crate::model::{Dimension, ModelFacts, Recipe, Twin, WeightType, families};
+use crate::sys::files;
 use crate::sys::terminal::say;
 
 #[derive(Debug, Args)]
@@ -125,9 +125,8 @@ fn new(arguments: New, json: bool) -> Result<()> {
 
 fn twin(model: &Path, output: &Path, json: bool) -> Result<()> {
     let original = ModelFacts::read(model)?;
-    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     // A slip of the hand must not cost a download of many gigabytes.
-    if identity(output) == identity(model) {
+    if files::are_same(output, model) {
         bad_input!("{} is the model itself; name another file", output.display());
     }
     let twin = Twin::of(model)?;

@@ -46,9 +46,9 @@ pub fn run(Arguments { mut common, words }: Arguments) -> Result<Exit> {
     let build = sides::open_build(&side, &setup)?;
     let run = Run::new(model, sides::with_default_threads(side), text);
 
-    let mut harness = Harness::new([build.clone(), build])?;
+    let mut harness = Harness::new([build.clone(), build]);
     if let Some(reason) =
-        crate::case::rules::refusal(&run, &harness.facts(&run.model)?, harness.builds()[0].max_sequences)
+        crate::case::rules::refusal(&run, &harness.facts(&run.model)?, harness.builds()[0].capabilities().max_sequences)
     {
         bad_input!("{reason}");
     }

@@ -142,7 +142,7 @@ impl Replayer<'_> {
         if stored.fault().is_none() {
             let case = stored.case(&load_options, &self.setup)?;
             let builds = options.builds_for_case(&case, &self.setup)?;
-            return Ok(Row::new(path, &self.harness(builds)?.replay_case(&case)?, None, Vec::new()));
+            return Ok(Row::new(path, &self.harness(builds).replay_case(&case)?, None, Vec::new()));
         }
         // A user's model can take minutes to hash and to run, which is what its twin spares.
         if self.arguments.model.is_none() {
@@ -156,14 +156,14 @@ impl Replayer<'_> {
         let mut caveats = absent_devices(&finding, &builds);
         let withheld = stored.withheld(&finding.minimal.case);
         caveats.extend((!withheld.is_empty()).then(|| format!("it ran without {}", withheld.join(" "))));
-        let replayed = self.harness(builds)?.replay_variants(&finding, &[Variant::Amplified, Variant::Original])?;
+        let replayed = self.harness(builds).replay_variants(&finding, &[Variant::Amplified, Variant::Original])?;
         Ok(Row::new(path, &replayed, Some(&finding), caveats))
     }
 
-    fn harness(&mut self, builds: [Arc<Build>; 2]) -> Result<&mut Harness> {
+    fn harness(&mut self, builds: [Arc<Build>; 2]) -> &mut Harness {
         let is_on = |harness: &Harness| harness.builds().iter().zip(&builds).all(|(old, new)| Arc::ptr_eq(old, new));
         let harness = self.harness.take().filter(is_on);
-        Ok(self.harness.insert(harness.map_or_else(|| Harness::new(builds), Ok)?))
+        self.harness.insert(harness.unwrap_or_else(|| Harness::new(builds)))
     }
 
     /// A build on the command line that can't be opened would fail every entry in the same words.
@@ -181,7 +181,7 @@ fn absent_devices(finding: &Finding, builds: &[Arc<Build>; 2]) -> Vec<String> {
     let sides = finding.builds.iter().zip(builds).zip([&case.a, &case.b]);
     let on_devices = sides.filter(|(_, run)| !run.side.knobs.is(Knob::Devices, "none"));
     let mut absent = on_devices.filter_map(|((then, now), _)| {
-        then.devices.iter().find(|old| old.is_gpu && !now.gpus().any(|new| new.backend == old.backend))
+        then.devices.iter().find(|old| old.is_gpu && !now.capabilities().gpus().any(|new| new.backend == old.backend))
     });
     absent
         .next()

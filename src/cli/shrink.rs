@@ -63,7 +63,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let options = arguments.keep.open(0, usize::MAX, [case.a.side.clone(), case.b.side.clone()])?;
     let mut progress = Progress::new(&options, &builds, start, arguments.common.json);
 
-    let mut harness = Harness::new(builds.clone())?;
+    let mut harness = Harness::new(builds.clone());
     let first_chunks = if arguments.finding.is_none() { first_chunks_at_fault(&mut harness, &case)? } else { None };
     let (case, mut known) = first_chunks.map_or((case, None), |(case, comparison)| (case, Some(comparison)));
     let is_worth_it = |run: &u32| arguments.finding.is_some() || *run < LEAST_RUNS || start.elapsed() < GIVEN_TIME;

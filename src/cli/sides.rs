@@ -104,9 +104,11 @@ pub fn open_build(side: &Side, setup: &Arc<Setup>) -> Result<Arc<Build>> {
 fn check(build: &Build, side: &Side) -> Result<()> {
     build.objection(side).map_or(Ok(()), |objection| Err(Error::Input(objection)))?;
     let named = side.knobs.get(Knob::Devices).unwrap_or("none").split(',');
-    let exists = |name: &&str| *name == "none" || build.gpus().any(|device| device.name.eq_ignore_ascii_case(name));
+    let exists = |name: &&str| {
+        *name == "none" || build.capabilities().gpus().any(|device| device.name.eq_ignore_ascii_case(name))
+    };
     if let Some(unknown) = named.into_iter().find(|name| !exists(name)) {
-        let names: Vec<&str> = build.gpus().map(|device| device.name.as_str()).chain(["none"]).collect();
+        let names: Vec<&str> = build.capabilities().gpus().map(|device| device.name.as_str()).chain(["none"]).collect();
         bad_input!("the build {} has no device {unknown}; -dev takes {}", build.name, names.join(", "));
     }
     Ok(())
@@ -187,7 +189,7 @@ impl SideArguments {
         if let Some(knob) = differences
             .iter()
             .find(|knob| needs_device(knob))
-            .filter(|_| build_a.gpus().chain(build_b.gpus()).next().is_none())
+            .filter(|_| build_a.capabilities().gpus().chain(build_b.capabilities().gpus()).next().is_none())
         {
             let cause = format!("the sides differ in {}, but no GPU or other device was found", knob.spelling());
             note!("{cause}");

@@ -1,6 +1,6 @@
 //! Whether a fault shows again in fresh processes, and how often.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Harness, Mode};
 use crate::case::Case;
@@ -25,7 +25,7 @@ impl Harness {
     /// Runs the case up to 10 times, each in fresh processes. With `like`, only that kind of fault is a hit.
     pub fn confirm(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Confirmation> {
         let mut confirmation = Confirmation { rate: Rate::default(), hit: None };
-        let start = Instant::now();
+        let start = self.clock().now();
         self.set_timeout(Timeout::Full);
         while confirmation.rate.runs < MAX_RUNS {
             self.restart();
@@ -37,7 +37,7 @@ impl Harness {
             // Each run of a hang costs its whole time limit.
             let enough = match comparison.verdict {
                 Verdict::Hang => 1,
-                _ if start.elapsed() > SLOW_CONFIRMATION => 2,
+                _ if self.clock().since(start) > SLOW_CONFIRMATION => 2,
                 _ => STEADY_RUNS,
             };
             confirmation.hit = confirmation.hit.or(hit.then_some(comparison));

@@ -4,9 +4,8 @@ use super::{Harness, Kept, Mode, Which};
 use crate::case::{Case, Knob, Model, Run, Text, rules};
 use crate::error::Result;
 use crate::model::ModelFacts;
-use crate::result::{Comparison, Difference, Level, Noise, NoiseSources, Precision, Verdict};
+use crate::result::{Comparison, Difference, KeptRows, Level, Noise, NoiseSources, Precision, Verdict};
 use crate::target::RunOptions;
-use crate::worker::{KeptRows, Slot};
 
 /// Rounding to the tool engine's 16-bit log-probabilities, in steps of 16 / 65535, gives a KL of under 1e-8.
 pub const TOOL_RESOLUTION: f64 = 5e-8;
@@ -58,8 +57,9 @@ impl Harness {
         let mut sources = NoiseSources { precision: Precision::F32, half_sum: 0, positions };
         for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
             let facts = self.facts(&run.model)?;
-            let uses_device = build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none");
-            sources.precision = sources.precision.max(Precision::of(run, &facts, uses_device, build.is_exact()));
+            let uses_device = build.capabilities().uses_gpu(&run.side);
+            sources.precision =
+                sources.precision.max(Precision::of(run, &facts, uses_device, build.capabilities().exact_logits));
             sources.half_sum = sources.half_sum.max(NoiseSources::half_sum(run, &facts, uses_device));
         }
         Ok(sources)
@@ -95,12 +95,13 @@ impl Harness {
     /// What one change does to a run, if the build allows it and it changes anything.
     fn change(&mut self, which: Which, run: &Run, changed: &Run, kept: &Kept) -> Result<Option<Level>> {
         let (facts, build) = (self.facts(&run.model)?, &self.builds[which as usize]);
-        let is_refused =
-            rules::refusal(changed, &facts, build.max_sequences).or(build.objection(&changed.side)).is_some();
+        let is_refused = rules::refusal(changed, &facts, build.capabilities().max_sequences)
+            .or(build.objection(&changed.side))
+            .is_some();
         if is_refused || rules::effective(changed, &facts) == rules::effective(run, &facts) {
             return Ok(None);
         }
-        let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: kept.keep.clone() };
+        let options = RunOptions { fresh_context: true, keep: kept.keep.clone() };
         let other = self.run_keeping(which, changed, options)?.ok();
         other.map(|other| Ok(self.difference(kept, &other)?.level())).transpose()
     }
@@ -145,7 +146,7 @@ impl Harness {
     }
 
     fn second_opinion(&mut self, case: &Case) -> Result<Option<Difference>> {
-        match self.run_both(case, Mode::FreshContext, [Slot::SpareA, Slot::SpareB], &KeptRows::Spread)? {
+        match self.run_both(case, Mode::FreshContext, &KeptRows::Spread, None)? {
             [Ok(a), Ok(b)] => self.difference(&a, &b).map(Some),
             _ => Ok(None),
         }

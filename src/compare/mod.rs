@@ -6,10 +6,12 @@ mod replay;
 mod texts;
 mod traced;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lru::LruCache;
 pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
@@ -17,12 +19,11 @@ use crate::case::{Case, Expect, Knob, Knobs, Model, Relation, Run, Side, Text, l
 use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::result::{
-    self, Comparison, Difference, Failure, FailureKind, Position, RowDifference, Scores, SideResult, Stage, Stop,
-    Verdict,
+    self, Comparison, Difference, Failure, FailureKind, KeptRows, Position, RowDifference, Scores, SideResult, Stage,
+    Stop, Verdict, rows_that_fit,
 };
-use crate::sys::{host, interrupt};
+use crate::sys::{Clock, host, interrupt};
 use crate::target::{Build, Engine, RunOptions, Setup, Timeout, tool};
-use crate::worker::{KeptRows, RowFiles, Slot, rows_that_fit};
 
 /// Which of a harness's two engines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,10 +53,11 @@ pub enum Health {
     Bad,
 }
 
-/// A run's scores, and where its rows of logits lie.
+const KNOWN_MODELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+/// A run's scores, and which of its rows were asked for.
 struct Kept {
     scores: Scores,
-    slot: Slot,
     keep: KeptRows,
 }
 
@@ -63,21 +65,19 @@ struct Kept {
 pub struct Harness {
     builds: [Arc<Build>; 2],
     engines: [Box<dyn Engine>; 2],
-    files: RowFiles,
     /// What each engine ran lately, oldest first.
     recent: [VecDeque<Run>; 2],
-    health: HashMap<Model, Health>,
+    health: LruCache<Model, Health>,
     /// Both sides' models must fit in this together, or each unloads for the other.
     memory: u64,
 }
 
 impl Harness {
-    pub fn new(builds: [Arc<Build>; 2]) -> Result<Harness> {
-        let files = RowFiles::new(&builds[0].setup().cache)?;
-        let engines = [builds[0].engine(&files), builds[1].engine(&files)];
-        let on_devices = builds[0].gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
+    pub fn new(builds: [Arc<Build>; 2]) -> Harness {
+        let engines = builds.each_ref().map(|build| build.engine());
+        let on_devices = builds[0].capabilities().gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
         let memory = on_devices.unwrap_or_else(host::available_memory);
-        Ok(Harness { builds, engines, files, recent: Default::default(), health: HashMap::new(), memory })
+        Harness { builds, engines, recent: Default::default(), health: LruCache::new(KNOWN_MODELS), memory }
     }
 
     pub fn builds(&self) -> &[Arc<Build>; 2] {
@@ -92,8 +92,8 @@ impl Harness {
         self.setup().models.facts(model)
     }
 
-    pub fn engine(&mut self, which: Which) -> &mut dyn Engine {
-        &mut *self.engines[which as usize]
+    pub fn clock(&self) -> &Clock {
+        &self.setup().clock
     }
 
     pub fn decode_time(&self) -> Duration {
@@ -141,37 +141,42 @@ impl Harness {
 
     /// One run in a fresh context, for its scores alone.
     pub fn run(&mut self, which: Which, run: &Run) -> Result<Result<Scores, Failure>> {
-        let options = RunOptions { fresh_context: true, slot: Slot::SpareA, keep: KeptRows::Nothing };
+        let options = RunOptions { fresh_context: true, keep: KeptRows::Nothing };
         Ok(self.run_keeping(which, run, options)?.map(|kept| kept.scores))
     }
 
-    fn make_room(&mut self, which: Which, run: &Run) -> Result<()> {
+    /// The engine that takes the run, once there is room for its model.
+    fn engine_for(&mut self, which: Which, run: &Run) -> Result<&mut dyn Engine, Stop> {
+        interrupt::check()?;
+        if let Some(objection) = run.in_order().find_map(|run| self.builds[which as usize].objection(&run.side)) {
+            return Err(Stop::unsupported(Stage::Load, objection));
+        }
         if !matches!(run.model, Model::Generated(_)) && self.facts(&run.model)?.bytes > self.memory / 5 * 2 {
             self.engines[1 - which as usize].restart();
         }
-        Ok(())
+        Ok(&mut *self.engines[which as usize])
     }
 
     fn run_keeping(&mut self, which: Which, run: &Run, options: RunOptions) -> Result<Result<Kept, Failure>> {
-        interrupt::check()?;
-        self.make_room(which, run)?;
         let recent = &mut self.recent[which as usize];
         recent.extend(run.in_order().map(|run| Run { prelude: Vec::new(), ..run.clone() }));
         recent.drain(..recent.len().saturating_sub(limits::MAX_PRELUDE_RUNS));
-        let scores = Stop::settle(self.engines[which as usize].run(run, &options))?;
-        Ok(scores.map(|scores| Kept { scores, slot: options.slot, keep: options.keep }))
+        let scores = Stop::settle(self.engine_for(which, run).and_then(|engine| engine.run(run, &options)))?;
+        Ok(scores.map(|scores| Kept { scores, keep: options.keep }))
     }
 
+    /// `failed_a` is how side A has failed on this case already, if it has.
     fn run_both(
         &mut self,
         case: &Case,
         mode: Mode,
-        slots: [Slot; 2],
         keep: &KeptRows,
+        failed_a: Option<Failure>,
     ) -> Result<[Result<Kept, Failure>; 2]> {
         let fresh_context = mode != Mode::ReuseContext || case.relation == Relation::History;
-        let options = |slot| RunOptions { fresh_context, slot, keep: keep.clone() };
-        let a = self.run_keeping(Which::A, &case.a, options(slots[0]))?;
+        let options = RunOptions { fresh_context, keep: keep.clone() };
+        let a = failed_a
+            .map_or_else(|| self.run_keeping(Which::A, &case.a, options.clone()), |failure| Ok(Err(failure)))?;
         let b = match &a {
             // On one build any failure settles the verdict, and a second would only cost another worker.
             Err(failure)
@@ -179,20 +184,20 @@ impl Harness {
             {
                 Err(failure.clone())
             }
-            _ => self.run_keeping(Which::B, &case.b, options(slots[1]))?,
+            _ => self.run_keeping(Which::B, &case.b, options)?,
         };
         Ok([a, b])
     }
 
     pub fn expectation(&self, case: &Case) -> Result<Expect> {
-        Ok(rules::expectation(case, &self.facts(&case.a.model)?, self.builds[0].gpus().next().is_some()))
+        Ok(rules::expectation(case, &self.facts(&case.a.model)?, self.builds[0].capabilities().has_gpu()))
     }
 
     /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.
     pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
         for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
             for run in run.in_order() {
-                let by_rule = rules::refusal(run, &self.facts(&run.model)?, build.max_sequences);
+                let by_rule = rules::refusal(run, &self.facts(&run.model)?, build.capabilities().max_sequences);
                 if let Some(reason) = by_rule.or_else(|| build.objection(&run.side)) {
                     return Ok(Some(reason));
                 }
@@ -203,10 +208,15 @@ impl Harness {
     }
 
     pub fn compare(&mut self, case: &Case, mode: Mode) -> Result<Comparison> {
+        self.compare_after(case, mode, None)
+    }
+
+    /// For a case on whose model or text side A may have failed already, as while its text was made.
+    pub fn compare_after(&mut self, case: &Case, mode: Mode, failed_a: Option<Failure>) -> Result<Comparison> {
         if let Some(reason) = self.refusal(case)? {
             return Ok(Comparison::skipped(reason));
         }
-        let results = self.run_both(case, mode, [Slot::A, Slot::B], &KeptRows::Spread)?;
+        let results = self.run_both(case, mode, &KeptRows::Spread, failed_a)?;
         let [side_a, side_b] = results.each_ref().map(side_result);
         let mut comparison = Comparison::new(Verdict::Skipped, side_a, side_b);
         let [Ok(mut a), Ok(mut b)] = results else {
@@ -242,7 +252,7 @@ impl Harness {
         }
         if difference.measured < difference.compared
             && let [Ok(again_a), Ok(again_b)] =
-                self.run_both(case, Mode::FreshContext, [Slot::A, Slot::B], &most_moved_rows(&a, &b, rows))?
+                self.run_both(case, Mode::FreshContext, &most_moved_rows(&a, &b, rows), None)?
         {
             (a, b) = (again_a, again_b);
             // The rows that moved most give the worst position; only the evenly spread ones give a fair middle.
@@ -265,18 +275,20 @@ impl Harness {
         let mut rows = Vec::new();
         for row in result::comparable_rows(&a.scores, &b.scores) {
             let [score_a, score_b] = [a, b].map(|kept| kept.scores.rows[row]);
-            let place = |kept: &Kept| kept.keep.place(row, kept.scores.rows.len(), kept.scores.vocabulary);
-            let size = match place(a).zip(place(b)) {
-                _ if score_a.hash == score_b.hash => Some((0.0, 0.0)),
-                Some((place_a, place_b)) if score_a.finite && score_b.finite => {
-                    self.files.read(a.slot, place_a, &mut buffers[0])?;
-                    self.files.read(b.slot, place_b, &mut buffers[1])?;
+            let size = match score_a.hash == score_b.hash {
+                true => Some((0.0, 0.0)),
+                false
+                    if score_a.finite
+                        && score_b.finite
+                        && a.scores.logits.read(row, &mut buffers[0])?
+                        && b.scores.logits.read(row, &mut buffers[1])? =>
+                {
                     if a.scores.exact != b.scores.exact {
                         tool::output::as_tool_saves(&mut buffers[usize::from(b.scores.exact)]);
                     }
                     Some(result::divergence(&buffers[0], &buffers[1]))
                 }
-                _ => None,
+                false => None,
             };
             rows.push(RowDifference { row, size });
         }
@@ -319,10 +331,7 @@ impl Harness {
                 _ => {}
             }
         }
-        if self.health.len() > 4096 {
-            self.health.clear();
-        }
-        self.health.insert(model.clone(), health.clone());
+        self.health.put(model.clone(), health.clone());
         Ok(health)
     }
 

@@ -8,13 +8,11 @@ use crate::target::Vocabulary;
 
 impl Harness {
     pub fn tokenize(&mut self, run: &Run) -> Result<Result<Tokens, Failure>> {
-        self.make_room(Which::A, run)?;
-        Stop::settle(self.engines[0].tokenize(run))
+        Stop::settle(self.engine_for(Which::A, run).and_then(|engine| engine.tokenize(run)))
     }
 
     pub fn vocabulary(&mut self, run: &Run) -> Result<Result<Vocabulary, Failure>> {
-        self.make_room(Which::A, run)?;
-        Stop::settle(self.engines[0].vocabulary(run))
+        Stop::settle(self.engine_for(Which::A, run).and_then(|engine| engine.vocabulary(run)))
     }
 
     /// The offset in the text at which each token ends; empty where tokenizing fails. Where the pieces don't add up to

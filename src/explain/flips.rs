@@ -87,12 +87,12 @@ fn changes_nothing(probe: &Probe, changed: &Case) -> Result<bool> {
 fn uses_device(probe: &Probe) -> bool {
     let case = &probe.evidence.case;
     let mut sides = [&case.a, &case.b].into_iter().zip(probe.harness.builds());
-    sides.any(|(run, build)| build.gpus().next().is_some() && !run.side.knobs.is(Knob::Devices, "none"))
+    sides.any(|(run, build)| build.capabilities().uses_gpu(&run.side))
 }
 
 fn can_matter(probe: &Probe, knob: Knob) -> bool {
     // `-c` and `--chunks` say which positions are compared; the edges cover them.
-    probe.harness.builds().iter().any(|build| build.has(knob))
+    probe.harness.builds().iter().any(|build| build.capabilities().has(knob))
         && !knob.presents_devices()
         && !matches!(knob, Knob::Chunk | Knob::Chunks)
         && (knob.spec().draw != Draw::Placement || uses_device(probe))
@@ -133,7 +133,8 @@ fn on_both(probe: &Probe, knob: Knob, value: Option<&str>) -> Change {
     let original = &probe.evidence.case;
     let mut case = original.with_knob(knob, value);
     // To a build that lacks a switch, the variable means nothing.
-    let [lacks_a, lacks_b] = probe.harness.builds().each_ref().map(|build| knob.is_switch() && !build.has(knob));
+    let [lacks_a, lacks_b] =
+        probe.harness.builds().each_ref().map(|build| knob.is_switch() && !build.capabilities().has(knob));
     if lacks_a {
         case.a = original.a.clone();
     }

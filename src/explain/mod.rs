@@ -9,12 +9,13 @@ mod probe;
 mod reference;
 mod tracing;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::case::{Case, Knob};
 use crate::compare::{Harness, Mode};
 use crate::error::Result;
 use crate::result::{Evidence, Explanation, Flip, Rate, Trace};
+use crate::sys::Deadline;
 pub use bisect::{Bisection, State};
 use probe::Probe;
 
@@ -23,7 +24,7 @@ const MAX_FIRST_RUNS: u32 = 8;
 const MAX_TRACE_TIME: Duration = Duration::from_secs(60);
 
 /// Starts nothing after the deadline, and returns what it has by then.
-pub fn explain(harness: &mut Harness, evidence: &Evidence, deadline: Instant) -> Result<Explanation> {
+pub fn explain(harness: &mut Harness, evidence: &Evidence, deadline: Deadline) -> Result<Explanation> {
     let mut explanation = Explanation::default();
     let mut probe = Probe::new(harness, evidence, deadline);
     if !probe.calibrate()? {
@@ -40,9 +41,9 @@ pub fn explain(harness: &mut Harness, evidence: &Evidence, deadline: Instant) ->
 
 /// `None` where an engine can't trace, a side fails, or the case shows no fault even untraced.
 pub fn trace(harness: &mut Harness, case: &Case) -> Result<Option<Trace>> {
-    let deadline = Instant::now() + MAX_TRACE_TIME;
+    let deadline = harness.clock().after(MAX_TRACE_TIME);
     for runs in 1..=MAX_FIRST_RUNS {
-        if !harness.builds().iter().all(|build| build.is_exact()) || Instant::now() > deadline {
+        if !harness.builds().iter().all(|build| build.capabilities().tracing) || deadline.has_passed() {
             break;
         }
         let comparison = harness.compare(case, Mode::FreshContext)?;

@@ -1,12 +1,12 @@
 //! Asks whether a fault is still there in a changed case, and knows when a clean result proves nothing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::case::{Case, Run, rules};
 use crate::compare::{Harness, Mode};
 use crate::error::Result;
 use crate::result::{Comparison, Evidence, Rate, Verdict};
-use crate::sys::interrupt;
+use crate::sys::Deadline;
 
 /// The chance that a flaky fault hides in one probe. An explanation makes some fifty.
 const RISK: f64 = 0.002;
@@ -33,7 +33,7 @@ impl Answer {
 pub struct Probe<'a> {
     pub harness: &'a mut Harness,
     pub evidence: &'a Evidence,
-    deadline: Instant,
+    deadline: Deadline,
     /// How long the unchanged case takes.
     pace: Duration,
     needs_fresh_process: bool,
@@ -42,7 +42,7 @@ pub struct Probe<'a> {
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(harness: &'a mut Harness, evidence: &'a Evidence, deadline: Instant) -> Probe<'a> {
+    pub fn new(harness: &'a mut Harness, evidence: &'a Evidence, deadline: Deadline) -> Probe<'a> {
         Probe { harness, evidence, deadline, pace: Duration::ZERO, needs_fresh_process: false, rate: evidence.rate }
     }
 
@@ -71,7 +71,7 @@ impl<'a> Probe<'a> {
     }
 
     pub fn time_left(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now())
+        self.deadline.left()
     }
 
     /// Readies the harness for another run, unless there is no time for one.
@@ -144,15 +144,13 @@ impl<'a> Probe<'a> {
             if !self.prepare() {
                 return Ok(None);
             }
-            let start = Instant::now();
-            let Some(comparison) =
-                interrupt::until(Some(self.deadline), || self.harness.compare(case, Mode::FreshContext))?
-            else {
+            let start = self.harness.clock().now();
+            let Some(comparison) = self.deadline.enforce(|| self.harness.compare(case, Mode::FreshContext))? else {
                 return Ok(None);
             };
             let answer = read(&self.evidence.comparison, case, &comparison);
             if *case == self.evidence.case {
-                self.pace = start.elapsed();
+                self.pace = self.harness.clock().since(start);
                 self.rate.record(answer.fault_stays == Some(true));
             }
             if answer.fault_stays != Some(false) {

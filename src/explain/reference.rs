@@ -50,7 +50,7 @@ fn against_reference(probe: &mut Probe, side: usize, ubatch: u32) -> Result<Opti
         // Four copies of a large model wouldn't fit.
         probe.harness.restart();
         let build = &probe.harness.builds()[side];
-        own_harness = Some(Harness::new([build.clone(), build.clone()])?);
+        own_harness = Some(Harness::new([build.clone(), build.clone()]));
     }
     let mut last = None;
     for _ in 0..if probe.is_flaky() { probe.repeats() } else { 1 } {

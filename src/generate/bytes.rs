@@ -6,7 +6,7 @@ use arbitrary::Unstructured;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngCore, SeedableRng};
 
-use super::{Capabilities, Constraints, Length, Random, SEEDS, Space, Texts};
+use super::{Constraints, Length, Random, SEEDS, Space, Testbed, Texts};
 use crate::case::{Case, Knob, Model};
 use crate::model::{Recipe, families};
 
@@ -27,15 +27,15 @@ impl RngCore for Steered<'_, '_> {
     }
 }
 
-impl Capabilities {
+impl Testbed {
     /// A build that has every knob, and two devices.
-    pub fn everything() -> Capabilities {
+    pub fn everything() -> Testbed {
         let gpus = vec!["GPU0".into(), "GPU1".into()];
-        Capabilities {
+        Testbed {
             knobs: Knob::ALL.iter().copied().collect(),
             gpus,
             max_sequences: 256,
-            exact: true,
+            routes: true,
             two_builds: false,
             cores: 2,
         }
@@ -44,7 +44,7 @@ impl Capabilities {
 
 pub fn arbitrary_case(bytes: &mut Unstructured) -> Case {
     let random = &mut Steered(bytes, Random::seed_from_u64(0));
-    let space = Space::new(Default::default(), None, &Capabilities::everything(), 8192, None);
+    let space = Space::new(Default::default(), None, &Testbed::everything(), 8192, None);
     let texts = Texts::new(SEEDS.iter().map(|seed| (*seed).into()).collect());
     loop {
         let recipe = Recipe::draw(families().choose(random).unwrap_or(&""), random);

@@ -19,7 +19,7 @@ pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Knobs 
     batching(space, wanted, &mut knobs, random);
     threads(space, wanted, &mut knobs, random);
     // Each set of switches needs a worker of its own, which is slow to start on a device. Relations still vary them.
-    let is_cheap = |knob: &&Knob| !knob.is_switch() || space.capabilities.gpus.is_empty();
+    let is_cheap = |knob: &&Knob| !knob.is_switch() || space.testbed.gpus.is_empty();
     Knob::ALL.iter().filter(is_cheap).for_each(|knob| sometimes(*knob, &mut knobs, random));
     // Most kernels, and every kernel of some backends, take one type for both caches.
     if random.random_ratio(3, 4) {
@@ -45,7 +45,7 @@ pub fn vary(space: &Space, wanted: Constraints, parent: &Knobs, random: &mut imp
             // The number of sequences lives in -b and -c together.
             Draw::Batching => everything_is_resized || (knob == Knob::Ubatch && random.random_ratio(1, 3)),
             // A split needs its devices.
-            Draw::Placement => space.capabilities.gpus.is_empty(),
+            Draw::Placement => space.testbed.gpus.is_empty(),
             Draw::Threads | Draw::Sometimes { .. } => random.random_ratio(1, 5),
         };
         match fresh.iter().find(|(drawn, _)| *drawn == knob) {
@@ -126,7 +126,7 @@ fn batching(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut 
 }
 
 fn threads(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut impl Rng) {
-    let cores = space.capabilities.cores;
+    let cores = space.testbed.cores;
     let has_long_passes = wanted.length >= Length::Medium && knobs.batching().ubatch >= LONG_PASS_TOKENS;
     let usual = match super::is_small(wanted.facts) {
         // A device has one job, so cores are free for the reference on the CPU, and for what the device lacks kernels for.
@@ -143,7 +143,7 @@ fn threads(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut i
 /// Mostly the default, with everything on the devices, unless the relation is about placement itself.
 fn placement(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut impl Rng) {
     use Relation::{Offload, Override, Split};
-    if space.capabilities.gpus.is_empty() {
+    if space.testbed.gpus.is_empty() {
         return;
     }
     // Older builds offload nothing by default. A user's model may not fit, so there the default stands.
@@ -184,7 +184,7 @@ pub fn move_tensors(space: &Space, wanted: Constraints, knobs: &mut Knobs, rando
             set_free(space, knobs, Knob::CpuExpertLayers, random.random_range(1..=wanted.facts.layers.max(1)));
         }
         _ => {
-            let other_device = space.capabilities.gpus.iter().skip(1).next_back().filter(|_| random.random_bool(0.5));
+            let other_device = space.testbed.gpus.iter().skip(1).next_back().filter(|_| random.random_bool(0.5));
             let pattern = TENSOR_PATTERNS.choose(random).unwrap_or(&"");
             set_free(
                 space,

@@ -13,7 +13,7 @@ use rand::Rng;
 pub use bytes::arbitrary_case;
 pub use numbers::Length;
 pub use relations::add_texts;
-pub use space::{Capabilities, Space};
+pub use space::{Space, Testbed};
 pub use text::{SEEDS, Texts};
 
 use crate::case::{Case, Knobs, Model, Relation, Run, Text, rules};
@@ -86,12 +86,12 @@ mod tests {
 
     fn given(a: &str, b: &str) -> Space {
         let sides = [a, b].map(|line| Side::parse(line).unwrap().side);
-        Space::new(sides, Some(Expect::Identical), &Capabilities::everything(), 8192, None)
+        Space::new(sides, Some(Expect::Identical), &Testbed::everything(), 8192, None)
     }
 
     #[test]
     fn every_relation_can_be_drawn() {
-        let space = Space::new(Default::default(), None, &Capabilities::everything(), 8192, None);
+        let space = Space::new(Default::default(), None, &Testbed::everything(), 8192, None);
         assert_eq!(space.relations, Relation::derived());
         for relation in Relation::derived() {
             assert!(drawn(&space, *relation, "gpt-oss").len() > 10, "{relation}");

@@ -20,7 +20,7 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         // `rules::align` gives B its batch.
         Relation::Sync => {}
         Relation::Threads => {
-            b.set(Knob::Threads, numbers::threads(space.capabilities.cores, random));
+            b.set(Knob::Threads, numbers::threads(space.testbed.cores, random));
             b.unset(Knob::BatchThreads);
         }
         // Sizes above one mostly share their code, and so their faults.
@@ -53,7 +53,7 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         }
         Relation::Device => {
             a.set(Knob::Devices, "none");
-            b.set(Knob::Devices, space.capabilities.gpus.choose(random)?);
+            b.set(Knob::Devices, space.testbed.gpus.choose(random)?);
         }
         Relation::Offload => knobs::offload(space, wanted, b, random),
         Relation::Override => knobs::move_tensors(space, wanted, b, random),

@@ -1,22 +1,39 @@
 //! What a search may vary: the knobs that aren't pinned and that its builds have, and the relations that follow.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::Length;
 use crate::case::{Case, Expect, Knob, Knobs, Relation, Side, rules};
 use crate::model::ModelFacts;
+use crate::target::Build;
 
-/// What both builds can do.
+/// What both builds can do, and the machine that they run on.
 #[derive(Clone, Debug)]
-pub struct Capabilities {
+pub struct Testbed {
     pub knobs: BTreeSet<Knob>,
     /// Names for `-dev`.
     pub gpus: Vec<String>,
     pub max_sequences: u32,
     /// Whether the engines take routes and preludes.
-    pub exact: bool,
+    pub routes: bool,
     pub two_builds: bool,
     pub cores: u32,
+}
+
+impl Testbed {
+    pub fn of(builds: &[Arc<Build>; 2], cores: u32) -> Testbed {
+        let [a, b] = builds.each_ref().map(|build| build.capabilities());
+        let on_both = |name: &String| b.gpus().any(|device| device.name == *name);
+        Testbed {
+            knobs: &a.knobs & &b.knobs,
+            gpus: a.gpus().map(|device| device.name.clone()).filter(on_both).collect(),
+            max_sequences: a.max_sequences.min(b.max_sequences),
+            routes: a.routes && b.routes,
+            two_builds: !builds[0].is_same(&builds[1]),
+            cores,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -24,7 +41,7 @@ pub struct Space {
     sides: [Side; 2],
     pub(super) expect: Expect,
     pinned: BTreeSet<Knob>,
-    pub capabilities: Capabilities,
+    pub testbed: Testbed,
     pub relations: Vec<Relation>,
     pub max_tokens: u32,
     pub(super) max_chunk: u32,
@@ -38,7 +55,7 @@ impl Space {
     pub fn new(
         sides: [Side; 2],
         expect: Option<Expect>,
-        capabilities: &Capabilities,
+        testbed: &Testbed,
         max_tokens: u32,
         chunk_bound: Option<u32>,
     ) -> Space {
@@ -50,15 +67,15 @@ impl Space {
         if SPLIT.iter().any(|knob| pinned.contains(knob)) {
             pinned.extend(SPLIT.iter().chain(&[Knob::CudaDevices]));
         }
-        let mut capabilities = capabilities.clone();
+        let mut testbed = testbed.clone();
         for named in sides.iter().filter_map(|side| side.knobs.get(Knob::Devices)) {
-            capabilities.gpus.retain(|gpu| named.split(',').any(|name| name == gpu));
+            testbed.gpus.retain(|gpu| named.split(',').any(|name| name == gpu));
         }
         let mut space = Space {
             sides,
             expect: expect.unwrap_or(Expect::Identical),
             pinned,
-            capabilities,
+            testbed,
             relations: vec![Relation::Given],
             max_tokens,
             max_chunk: chunk_bound.unwrap_or(u32::MAX).min(max_tokens),
@@ -70,11 +87,11 @@ impl Space {
     }
 
     pub fn has_device(&self) -> bool {
-        !self.capabilities.gpus.is_empty()
+        !self.testbed.gpus.is_empty()
     }
 
     pub fn is_free(&self, knob: Knob) -> bool {
-        self.capabilities.knobs.contains(&knob) && !self.pinned.contains(&knob)
+        self.testbed.knobs.contains(&knob) && !self.pinned.contains(&knob)
     }
 
     /// The value that a pin gives a knob on side A.
@@ -84,7 +101,7 @@ impl Space {
 
     /// The devices that a model can be split over, and whether they are virtual ones.
     pub(super) fn split_devices(&self) -> Option<(usize, bool)> {
-        match self.capabilities.gpus.len() {
+        match self.testbed.gpus.len() {
             1 if self.is_free(Knob::CudaDevices) => Some((2, true)),
             0 | 1 => None,
             count => Some((count, false)),
@@ -101,11 +118,11 @@ impl Space {
         match pinned {
             Some(knob) if all_needed || none_free => Some(format!("{} is pinned", knob.spelling())),
             _ if none_free => Some(format!("the build lacks {}", knobs[0].spelling())),
-            _ if matches!(relation, Device | Offload | Override | CudaGraphs) && self.capabilities.gpus.is_empty() => {
+            _ if matches!(relation, Device | Offload | Override | CudaGraphs) && self.testbed.gpus.is_empty() => {
                 Some("there is no device".into())
             }
             _ if relation == Split && self.split_devices().is_none() => Some("there is no second device".into()),
-            _ if (relation == History || relation.is_route()) && !self.capabilities.exact => {
+            _ if (relation == History || relation.is_route()) && !self.testbed.routes => {
                 Some("the tool engine can't do it".into())
             }
             _ => None,
@@ -116,7 +133,7 @@ impl Space {
     pub fn lengths(&self, two_models: bool) -> Vec<Length> {
         // Given sides with one tokenizer can't differ in it, and a failure that they share is no finding.
         let tests_tokenizer = match self.relations[0] {
-            Relation::Given => self.capabilities.two_builds || two_models,
+            Relation::Given => self.testbed.two_builds || two_models,
             first => first == Relation::Repeat,
         };
         let is_possible = |length: &Length| match (length, self.pin(Knob::Chunk)) {
@@ -132,7 +149,7 @@ impl Space {
         let mut side = self.sides[which].clone();
         drawn.iter().filter(|(knob, _)| self.is_free(*knob)).for_each(|(knob, value)| side.knobs.set(knob, value));
         if !side.knobs.is_set(Knob::Threads) {
-            side.knobs.set(Knob::Threads, self.capabilities.cores);
+            side.knobs.set(Knob::Threads, self.testbed.cores);
         }
         side
     }
@@ -159,9 +176,9 @@ impl Space {
 
     /// Whether llama.cpp would run the case, and wouldn't clamp its sides' difference away.
     pub fn allows(&self, case: &Case, facts: &ModelFacts) -> bool {
-        let refused = case.runs().any(|run| rules::refusal(run, facts, self.capabilities.max_sequences).is_some());
+        let refused = case.runs().any(|run| rules::refusal(run, facts, self.testbed.max_sequences).is_some());
         let (a, b) = (&case.a, &case.b);
-        let differ_otherwise = self.capabilities.two_builds
+        let differ_otherwise = self.testbed.two_builds
             || (&a.model, &a.side.variables, &a.side.unknown) != (&b.model, &b.side.variables, &b.side.unknown);
         let meant_to_differ = !case.relation.knobs().is_empty() || !a.side.knobs.differences(&b.side.knobs).is_empty();
         let clamped = || rules::effective(a, facts).differences(&rules::effective(b, facts)).is_empty();

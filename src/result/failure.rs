@@ -1,7 +1,9 @@
 //! How a run can fail, and what tells one failure from another.
 
 use std::fmt;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -103,25 +105,13 @@ impl Failure {
     /// Equal for failures that look like the same fault, whatever the sizes involved.
     pub fn signature(&self) -> String {
         // Lines move from build to build, and sizes from case to case; digits inside a name stay.
-        let without_numbers = |reason: &str| {
-            let parts = reason.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_');
-            let is_number = |part: &&str| part.starts_with(|c: char| c.is_ascii_digit());
-            parts
-                .map(|part| {
-                    if is_number(&part) {
-                        format!("N{}", part.trim_start_matches(char::is_alphanumeric))
-                    } else {
-                        part.into()
-                    }
-                })
-                .collect::<String>()
-        };
+        static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\b\d[[:alnum:]]*").expect("a valid pattern"));
         // A bare abort has nothing but its line to be told by.
         let telling = |reason: &str| {
             if reason.ends_with("fatal error") || reason.ends_with("not implemented") {
                 reason.to_owned()
             } else {
-                without_numbers(reason)
+                NUMBER.replace_all(reason, "N").into_owned()
             }
         };
         let reason = self.reason().map(|reason| format!(": {}", telling(reason)));
@@ -163,6 +153,10 @@ impl From<Failure> for Stop {
 }
 
 impl Stop {
+    pub fn unsupported(stage: Stage, cause: impl Into<String>) -> Stop {
+        Failure::new(FailureKind::Unsupported, stage, cause.into(), Vec::new()).into()
+    }
+
     /// Parts llama.cpp's failures, which are results, from errors that end the command.
     pub fn settle<T>(result: Result<T, Stop>) -> Result<Result<T, Failure>, Error> {
         match result {

@@ -1,11 +1,13 @@
 //! From logits to perplexities, in the arithmetic that gives llama-perplexity's digits.
 
 use std::fmt::Write;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::case::Batching;
+use super::Logits;
+use crate::case::{Batching, Run};
 
 /// The tokens of a whole text.
 pub type Tokens = Arc<[i32]>;
@@ -22,7 +24,7 @@ pub struct RowScore {
 }
 
 impl RowScore {
-    /// `bytes` are the logits as they lie in memory.
+    /// `bytes` are the logits as the engine saw them.
     pub fn of(logits: &[f32], bytes: &[u8], next: i32) -> RowScore {
         let top = largest(logits);
         // The subtraction and the exponential are in f32 and the sum in f64; any other mix changes the last digits.
@@ -50,7 +52,7 @@ fn largest(values: &[f32]) -> f32 {
 }
 
 /// The result of one run.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Scores {
     pub tokens: Tokens,
     pub batching: Batching,
@@ -58,6 +60,7 @@ pub struct Scores {
     pub vocabulary: usize,
     /// Chunk after chunk, in position order.
     pub rows: Vec<RowScore>,
+    pub logits: Logits,
     /// False where the engine saw rounded log-probabilities, and not the logits.
     pub exact: bool,
     /// The stock tool's own two lines, where the rows are only worked out from those.
@@ -90,6 +93,12 @@ pub struct Summary {
 }
 
 impl Scores {
+    /// Without rows as yet. Logits that don't fit in memory go to `scratch`.
+    pub fn new(tokens: Tokens, run: &Run, exact: bool, scratch: &Path) -> Scores {
+        let (batching, logits) = (run.batching(), Logits::new(scratch));
+        Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), logits, exact, printed: None }
+    }
+
     fn chunks(&self) -> impl Iterator<Item = &[RowScore]> {
         self.rows.chunks(self.batching.scored_per_chunk() as usize)
     }

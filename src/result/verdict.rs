@@ -99,12 +99,6 @@ impl Comparison {
         Comparison { verdict, a, b, shared: false, difference: None, noise: None, remark: None }
     }
 
-    /// For a worker of side A that failed before the case could be run.
-    pub fn of_failure(failure: Failure) -> Comparison {
-        let verdict = Verdict::of_failure(&failure);
-        Comparison::new(verdict, SideResult { failure: Some(failure), ..SideResult::default() }, SideResult::default())
-    }
-
     pub fn skipped(reason: String) -> Comparison {
         Comparison {
             remark: Some(reason),

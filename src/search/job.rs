@@ -10,13 +10,13 @@ use super::Search;
 use super::scheduler::{Candidate, Scheduler};
 use super::skip::Skip;
 use super::texts::{TextWriter, Written};
-use crate::case::{Case, Relation};
+use crate::case::Case;
 use crate::compare::{Harness, Mode, Which};
 use crate::error::{Error, Result};
 use crate::generate::{Length, Random};
 use crate::model::{Recipe, WeightType, families};
 use crate::result::{Comparison, Failure, Verdict};
-use crate::sys::interrupt;
+use crate::sys::{Clock, interrupt};
 use crate::target::Timeout;
 use crate::triage::{Event, Events, Investigation, Record, Shared};
 
@@ -36,6 +36,7 @@ const SKIPPED_SECONDS: f64 = 0.02;
 
 pub struct Job<'a> {
     index: u32,
+    clock: Clock,
     shared: &'a Shared<'a>,
     search: &'a Search,
     events: &'a Events,
@@ -62,7 +63,7 @@ impl<'a> Job<'a> {
         // Jobs begin evenly apart, so that together they are soon through each list.
         let start = (random.random::<f64>() + f64::from(index) / f64::from(search.jobs)).fract();
         random.set_stream(search.shard.0 << 32 | u64::from(index));
-        let mut harness = Harness::new(shared.builds.clone())?;
+        let mut harness = Harness::new(shared.builds.clone());
         harness.set_timeout(Timeout::Search);
         let on_this_model =
             |case: &&Case| search.models.as_ref().map_or(case.recipe().is_some(), |[a, _]| case.a.model == *a);
@@ -77,12 +78,13 @@ impl<'a> Job<'a> {
             queue.push_back(Candidate { case, facts, length, inherited: None });
         }
         Ok(Job {
+            clock: harness.clock().clone(),
             index,
             shared,
             search,
             events,
             harness,
-            triage_harness: Harness::new(shared.builds.clone())?,
+            triage_harness: Harness::new(shared.builds.clone()),
             investigating: Duration::ZERO,
             scheduler: Scheduler::new(search, reference, random, start, stored),
             writer: TextWriter::new(search),
@@ -93,7 +95,9 @@ impl<'a> Job<'a> {
     }
 
     fn seconds_left(&self) -> f64 {
-        self.search.time.map_or(f64::INFINITY, |time| time.saturating_sub(self.shared.start.elapsed()).as_secs_f64())
+        self.search
+            .time
+            .map_or(f64::INFINITY, |time| time.saturating_sub(self.clock.since(self.shared.start)).as_secs_f64())
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -104,7 +108,9 @@ impl<'a> Job<'a> {
             if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
                 return Err(self.last_skip);
             }
-            if self.shrink_postponed((self.shared.start.elapsed() / SHARES).saturating_sub(self.investigating))? {
+            if self
+                .shrink_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.investigating))?
+            {
                 continue;
             }
             // A comparison is counted before it runs, so that jobs together stop at exactly `--runs`.
@@ -125,20 +131,25 @@ impl<'a> Job<'a> {
         }
         self.harness.restart();
         // What is still unshrunk after this stays on disk, for `shrink` or the next run.
-        let end = Instant::now() + self.shared.options.shrink_time;
-        while Instant::now() < end && self.shrink_postponed(Duration::MAX)? {}
+        let end = self.clock.now() + self.shared.options.shrink_time;
+        while self.clock.now() < end && self.shrink_postponed(Duration::MAX)? {}
         Ok(())
     }
 
     /// Says whether a comparison came of it.
     fn step(&mut self, deadline: Option<Instant>) -> Result<bool> {
-        let (start, decoded) = (Instant::now(), self.harness.decode_time());
+        let (start, decoded) = (self.clock.now(), self.harness.decode_time());
         let Some((candidate, failure)) = self.next_case()? else { return Ok(false) };
         let case = &candidate.case;
         // A case that was begun in good time and is still running may be hanging, so it goes on to its verdict.
-        let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS);
-        let Some(comparison) = interrupt::until(deadline, || self.compare(case, failure))? else { return Ok(false) };
-        let searching = start.elapsed();
+        let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS).map(|at| self.clock.at(at));
+        let compare = || self.harness.compare_after(case, Mode::ReuseContext, failure);
+        let compared = match deadline {
+            Some(deadline) => deadline.enforce(compare)?,
+            None => Some({ compare }()?),
+        };
+        let Some(comparison) = compared else { return Ok(false) };
+        let searching = self.clock.since(start);
         self.events.tell(Event::Timed { searching, decoding: self.harness.decode_time() - decoded });
         if let Some(skip) = Skip::of(&mut self.harness, case, &comparison)? {
             self.pass_over(&candidate, &comparison, skip);
@@ -160,19 +171,6 @@ impl<'a> Job<'a> {
         Ok(true)
     }
 
-    /// A worker that failed while the text was made is a verdict too, even if its successor does well.
-    fn compare(&mut self, case: &Case, failure: Option<Failure>) -> Result<Comparison> {
-        let earlier = failure.map(Comparison::of_failure).filter(|earlier| earlier.verdict > Verdict::Wrong);
-        match earlier {
-            // Given sides may share it, which only running both can tell.
-            Some(hang) if hang.verdict == Verdict::Hang && case.relation != Relation::Given => Ok(hang),
-            _ => {
-                let comparison = self.harness.compare(case, Mode::ReuseContext)?;
-                Ok(earlier.filter(|_| comparison.verdict <= Verdict::Rounding).unwrap_or(comparison))
-            }
-        }
-    }
-
     fn follow_up(&mut self, case: &Case, hit: &Comparison, in_f32: Option<Candidate>) -> Result<()> {
         let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.harness.runs_before(which, run));
         // What passes for rounding on coarse weights may be plainly wrong in F32, and is then better shown there.
@@ -182,15 +180,15 @@ impl<'a> Job<'a> {
         let (case, hit) = in_f32.as_ref().map_or((case, hit), |(case, shown)| (case, shown));
         // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
         let postpone = hit.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
-        let start = Instant::now();
+        let start = self.clock.now();
         let postponed = self.investigate(|investigation| investigation.of_hit(case, hit, pasts, postpone))?;
-        self.shared.postponed().extend(postponed.map(|cause| (start.elapsed() * SHRINK_OVER_CONFIRM, cause)));
+        self.shared.postponed().extend(postponed.map(|cause| (self.clock.since(start) * SHRINK_OVER_CONFIRM, cause)));
         Ok(())
     }
 
     /// Findings need fresh workers all the time, so they get a harness of their own, and the search's workers stay warm.
     fn investigate<T>(&mut self, work: impl FnOnce(&mut Investigation) -> Result<T>) -> Result<T> {
-        let (start, decoded) = (Instant::now(), self.triage_harness.decode_time());
+        let (start, decoded) = (self.clock.now(), self.triage_harness.decode_time());
         self.harness.restart_if_large()?;
         let result = work(&mut Investigation {
             job: self.index,
@@ -199,7 +197,7 @@ impl<'a> Job<'a> {
             events: self.events,
         });
         self.triage_harness.restart_if_large()?;
-        self.investigating += start.elapsed();
+        self.investigating += self.clock.since(start);
         self.events.tell(Event::DecodedForFinding(self.triage_harness.decode_time() - decoded));
         result
     }

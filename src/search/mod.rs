@@ -8,7 +8,6 @@ mod skip;
 mod texts;
 mod totals;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,9 +15,9 @@ pub use coverage::features;
 pub use scheduler::Guidance;
 pub use totals::{Counts, Totals};
 
-use crate::case::{Knob, Model, Side, Text};
+use crate::case::{Model, Side, Text};
 use crate::error::Result;
-use crate::generate::{Capabilities, Space};
+use crate::generate::Space;
 use crate::model::ModelFacts;
 use crate::store::Corpus;
 use crate::sys::host;
@@ -60,25 +59,10 @@ pub fn fuzz(
     shared.run_jobs(search.jobs, work, observe)
 }
 
-/// What both builds can do.
-pub fn capabilities(builds: &[Arc<Build>; 2]) -> Capabilities {
-    let [a, b] = builds;
-    let on_both = |name: &String| b.gpus().any(|device| device.name == *name);
-    Capabilities {
-        knobs: Knob::ALL.iter().copied().filter(|knob| a.has(*knob) && b.has(*knob)).collect::<BTreeSet<_>>(),
-        gpus: a.gpus().map(|device| device.name.clone()).filter(on_both).collect(),
-        max_sequences: a.max_sequences.min(b.max_sequences),
-        exact: a.is_exact() && b.is_exact(),
-        two_builds: !a.is_same(b),
-        cores: host::default_threads(),
-    }
-}
-
 /// As many jobs as the cores, the memory and the devices hold. `model` is the user's, if there is one.
 pub fn default_jobs(builds: &[Arc<Build>; 2], sides: &[Side; 2], model: Option<&ModelFacts>, max_tokens: u32) -> u32 {
     // Processes take turns on a GPU, and lose more in changing over than they gain; docs/performance.md has figures.
-    let uses_gpu =
-        |(build, side): (&Arc<Build>, &Side)| build.gpus().next().is_some() && !side.knobs.is(Knob::Devices, "none");
+    let uses_gpu = |(build, side): (&Arc<Build>, &Side)| build.capabilities().uses_gpu(side);
     if builds.iter().zip(sides).any(uses_gpu) {
         return 1;
     }

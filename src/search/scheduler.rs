@@ -208,7 +208,7 @@ impl<'a> Scheduler<'a> {
             && length != Length::HugeText
             && !is_first_round
             && self.random.random_ratio(1, 4);
-        let parent = self.pool.choose(&mut self.random).filter(|_| from_pool).cloned();
+        let parent = if from_pool { self.pool.choose(&mut self.random).cloned() } else { None };
         let pair = match length == Length::HugeText && self.search.models.is_none() {
             true => self.tokenizer_model()?.map(|recipe| [recipe.clone(), recipe].map(Model::Generated)),
             false => self.next_models(parent.as_ref(), keeps_model),
@@ -313,7 +313,7 @@ impl<'a> Scheduler<'a> {
         sum / features.len() as f64 * self.promise(Some(case.relation), &facts.architecture)
     }
 
-    /// Takes in a case that has run, and says whether it joined the pool.
+    /// Takes in a case that has run, and says whether it is worth keeping in a corpus.
     pub fn learn(&mut self, candidate: &Candidate, comparison: &Comparison, measured_seconds: f64) -> bool {
         let Candidate { case, facts, length, .. } = candidate;
         let usual = self.budget.estimate(candidate);
@@ -335,6 +335,8 @@ impl<'a> Scheduler<'a> {
         let keeps = (is_new_coverage || is_higher) && *length != Length::HugeText && !comparison.is_finding(case);
         if keeps {
             *highest_excess = highest_excess.max(comparison.excess());
+        }
+        if keeps && self.uses(Guidance::Pool) {
             if self.pool.len() >= POOL_CASES {
                 self.pool.swap_remove(self.random.random_range(0..self.pool.len() as u32) as usize);
             }

@@ -1,15 +1,14 @@
 //! Writes that leave a file or folder whole or absent, whenever the process or the power stops.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::TempDir;
 
 use crate::error::{IoContext, Result};
+use crate::sys::files;
 
 const PREFIX: &str = ".pplfuzz-tmp-";
 const LOCK: &str = "lock";
@@ -48,7 +47,7 @@ impl Scratch {
 }
 
 fn open_lock(scratch: &Path) -> io::Result<File> {
-    OpenOptions::new().write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW).open(scratch.join(LOCK))
+    files::open_for_locking(&scratch.join(LOCK))
 }
 
 /// Makes the folder, proves that it can be written, and clears away what dead runs left in it.
@@ -106,8 +105,7 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
 }
 
 fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()> {
-    let mode = if path.extension().is_some_and(|extension| extension == "sh") { 0o777 } else { 0o666 };
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+    let mut file = files::create_new(path, path.extension().is_some_and(|extension| extension == "sh"))?;
     io::copy(&mut content, &mut file)?;
     file.sync_all()
 }
@@ -194,7 +192,7 @@ impl NewFolder {
     }
 
     fn swap(&self) -> io::Result<()> {
-        match renameat_with(CWD, &self.staged, CWD, &self.destination, RenameFlags::EXCHANGE).map_err(io::Error::from) {
+        match files::exchange(&self.staged, &self.destination) {
             Err(error) if error.kind() != ErrorKind::NotFound => self.swap_in_two_steps(),
             result => result,
         }

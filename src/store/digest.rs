@@ -1,19 +1,19 @@
 //! SHA-256 in hex, which is the identity of texts, models and cases.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Read};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::SystemTime;
 
+use lru::LruCache;
 use sha2::{Digest, Sha256};
 
 use crate::error::{IoContext, Result};
 use crate::sys::terminal::note;
 
-const REMEMBERED_FILES: usize = 4096;
-const QUICK_BYTES: u64 = 64 << 20;
+const REMEMBERED_FILES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const SLOW_BYTES: u64 = 2 << 30;
 
 pub fn of_bytes(bytes: &[u8]) -> String {
@@ -29,7 +29,7 @@ pub fn of_stream(content: impl Read) -> std::io::Result<String> {
 /// A user's model can take minutes to read, so a file is hashed once for as long as it looks unchanged.
 pub fn of_file(path: &Path) -> Result<String> {
     type Stamp = (PathBuf, u64, Option<SystemTime>);
-    static KNOWN: Mutex<BTreeMap<Stamp, String>> = Mutex::new(BTreeMap::new());
+    static KNOWN: LazyLock<Mutex<LruCache<Stamp, String>>> = LazyLock::new(|| LruCache::new(REMEMBERED_FILES).into());
 
     let file = File::open(path).cannot("read", path)?;
     let status = file.metadata().cannot("read", path)?;
@@ -43,8 +43,5 @@ pub fn of_file(path: &Path) -> Result<String> {
         note!("hashing {} ({} GiB)", path.display(), status.len() >> 30);
     }
     let digest = of_stream(file.take(status.len())).cannot("read", path)?;
-    if known.len() >= REMEMBERED_FILES {
-        known.retain(|(_, bytes, _), _| *bytes > QUICK_BYTES);
-    }
-    Ok(known.entry(stamp).or_insert(digest).clone())
+    Ok(known.get_or_insert(stamp, || digest).clone())
 }

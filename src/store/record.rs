@@ -129,7 +129,8 @@ impl Record {
             format: u64,
             case: Option<serde::de::IgnoredAny>,
         }
-        let text = decode(bytes);
+        // Editors add a byte order mark, and some on Windows save UTF-16.
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let head: Head = from_json(&text)?;
         let record = match head {
             Head { format: 0, .. } => return Err("has format 0, which never existed".into()),
@@ -202,18 +203,6 @@ impl Record {
 impl FindingRecord {
     fn evidence(&self) -> impl Iterator<Item = &EvidenceRecord> {
         [&self.minimal].into_iter().chain(&self.amplified).chain(&self.original)
-    }
-}
-
-/// Editors add a byte order mark, and some on Windows save UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let from_utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     }
 }
 

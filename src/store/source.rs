@@ -1,8 +1,7 @@
 //! The files of one entry, from a folder or a zip. A zip is read in place, and never unpacked under its own names.
 
-use std::fs::{File, OpenOptions};
-use std::io::{ErrorKind, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::fs::File;
+use std::io::{ErrorKind, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use zip::ZipArchive;
@@ -10,6 +9,7 @@ use zip::ZipArchive;
 use super::atomic::parent_of;
 use super::record::{CASE_FILE, FINDING_FILE, MAX_JSON_BYTES};
 use crate::error::{Error, IoContext, Result, bad_input};
+use crate::sys::files::{self, Links};
 
 const MAX_ZIP_BYTES: u64 = 256 << 20;
 const MAX_ZIP_FILES: usize = 2048;
@@ -38,9 +38,11 @@ impl Source {
             let is_case = path.join(CASE_FILE).exists() && !path.join(FINDING_FILE).exists();
             (source(path, None), if is_case { CASE_FILE } else { FINDING_FILE })
         } else {
-            let (file, bytes) = open_plain(path, 0)?;
+            let (mut file, bytes) = open_plain(path, Links::Follow)?;
             let mut start = [0; 2];
-            if file.read_exact_at(&mut start, 0).is_err() || start != *b"PK" {
+            let is_zip = file.read_exact(&mut start).is_ok() && start == *b"PK";
+            file.rewind().cannot("read", path)?;
+            if !is_zip {
                 return Ok((
                     source(parent_of(path), None),
                     path.to_owned(),
@@ -104,7 +106,7 @@ impl Source {
             None if shown.is_symlink() => {
                 bad_input!("{} is a symbolic link, which could lead out of its folder", shown.display())
             }
-            None => open_plain(&shown, libc::O_NOFOLLOW).map(|(file, bytes)| (bytes, Box::new(file) as _))?,
+            None => open_plain(&shown, Links::Refuse).map(|(file, bytes)| (bytes, Box::new(file) as _))?,
         };
         within(bytes, limit, &shown)?;
         Ok((Box::new(content.take(bytes + 1)), bytes))
@@ -119,8 +121,8 @@ fn within(bytes: u64, limit: u64, shown: &Path) -> Result<()> {
 }
 
 /// The file and its size. Opening a named pipe would wait for ever, and reading a device might never end.
-fn open_plain(path: &Path, flags: i32) -> Result<(File, u64)> {
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | flags).open(path).cannot("read", path)?;
+fn open_plain(path: &Path, links: Links) -> Result<(File, u64)> {
+    let file = files::open_at_once(path, links).cannot("read", path)?;
     let status = file.metadata().cannot("read", path)?;
     if !status.is_file() {
         bad_input!("{} is not a regular file", path.display());
@@ -129,7 +131,7 @@ fn open_plain(path: &Path, flags: i32) -> Result<(File, u64)> {
 }
 
 pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let (file, bytes) = open_plain(path, 0)?;
+    let (file, bytes) = open_plain(path, Links::Follow)?;
     read_all(file, bytes, limit, path)
 }
 

@@ -1,7 +1,6 @@
 //! Findings and corpora through a save and a load.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,7 +15,7 @@ use crate::result::{
     Verdict,
 };
 use crate::sys::host;
-use crate::target::{EngineChoice, Setup};
+use crate::target::Setup;
 
 pub(super) struct Bench {
     folder: TempDir,
@@ -26,10 +25,7 @@ pub(super) struct Bench {
 impl Bench {
     pub fn new() -> Bench {
         let folder = tempfile::tempdir().unwrap();
-        let mut setup = Setup::new(EngineChoice::Auto, false).unwrap();
-        let private = Arc::get_mut(&mut setup).unwrap();
-        private.cache = folder.path().join("cache");
-        private.models = crate::target::Models::new(&private.cache);
+        let setup = Setup::for_test(&folder.path().join("cache"));
         Bench { folder, setup }
     }
 
@@ -109,7 +105,7 @@ fn every_variant_comes_back_from_the_folder_the_record_and_the_zip() {
         names(&path).join(" "),
         "data-b.txt data.txt finding.json finding.zip loud-data.txt model.gguf prelude-2.gguf prelude-2.txt repro.sh"
     );
-    assert_ne!(path.join("repro.sh").metadata().unwrap().permissions().mode() & 0o100, 0);
+    assert!(crate::sys::files::is_executable(&path.join("repro.sh").metadata().unwrap()));
     let mut zip = zip::ZipArchive::new(fs::File::open(path.join("finding.zip")).unwrap()).unwrap();
     assert_eq!((zip.len(), zip.by_name("repro.sh").unwrap().unix_mode().unwrap() & 0o777), (8, 0o755));
     for form in [path.clone(), path.join("finding.json"), path.join("finding.zip")] {

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Cursor};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use crate::sys::files;
 
 pub const ZIP_FILE: &str = "finding.zip";
 pub const MAX_ZIP_BYTES: usize = 25_000_000;
@@ -33,7 +34,7 @@ pub fn pack<'a>(folder: &Path, names: &[&'a str], limit: usize) -> io::Result<(V
 fn pack_one(folder: &Path, name: &str, room: usize) -> io::Result<Option<Vec<u8>>> {
     let mut file = File::open(folder.join(name))?;
     let status = file.metadata()?;
-    let mode = if status.permissions().mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+    let mode = if files::is_executable(&status) { 0o755 } else { 0o644 };
     let options = SimpleFileOptions::default().unix_permissions(mode);
     let options = match name.ends_with(".gguf") {
         true if status.len() > room as u64 * BEST_MODEL_RATIO => return Ok(None),

@@ -1,9 +1,7 @@
 //! Ctrl-C and SIGTERM: the first asks everything to wind up, and a second ends the process at once.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
@@ -20,26 +18,11 @@ pub fn listen() {
     }
 }
 
-thread_local! {
-    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
-}
-
 /// Whether this thread should wind up what it is doing.
 pub fn requested() -> bool {
-    REQUESTED.load(Ordering::Relaxed) || DEADLINE.get().is_some_and(|deadline| Instant::now() >= deadline)
+    REQUESTED.load(Ordering::Relaxed) || super::clock::is_overdue()
 }
 
 pub fn check() -> Result<()> {
     if requested() { Err(Error::Interrupted) } else { Ok(()) }
-}
-
-/// Interrupts `work` at the deadline, even in the middle of a run, and gives `None` then.
-pub fn until<T>(deadline: Option<Instant>, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-    let outer = DEADLINE.replace(deadline.into_iter().chain(DEADLINE.get()).min());
-    let result = work();
-    DEADLINE.set(outer);
-    match result {
-        Err(Error::Interrupted) => check().map(|()| None),
-        other => other.map(Some),
-    }
 }

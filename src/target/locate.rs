@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::SystemTime;
 
-use crate::error::{Result, bad_input};
+use sha2::{Digest, Sha256};
 
-const LIBRARY_NAMES: &[&str] = &["libllama.so", "libllama.dylib", "libllama.so.0", "libllama.0.dylib"];
+use super::process;
+use crate::error::{Result, bad_input};
+use crate::sys::libraries;
+
 /// Below a CMake build folder, an install prefix, a release archive, or a checkout with a `build` folder.
 const PLACES: &[&str] =
     &["", "bin", "lib", "lib64", "src", "bin/Release", "build/bin", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
@@ -59,7 +62,7 @@ pub fn locate(build: &str) -> Result<Parts> {
 
     let named_tool = (path.is_file() && name.starts_with("llama-perplexity")).then_some(path);
     let tool = named_tool.or_else(|| find(&["llama-perplexity"]));
-    let library = find(LIBRARY_NAMES);
+    let library = find(libraries::LLAMA_NAMES);
     if library.is_none() && tool.is_none() {
         bad_input!(
             "{build} is no llama.cpp build: it holds neither libllama nor llama-perplexity. Name a CMake build folder \
@@ -67,7 +70,8 @@ pub fn locate(build: &str) -> Result<Parts> {
         );
     }
     places.push(root.join("ggml/src"));
-    let library_folders = places.into_iter().filter(|place| entries(place).any(|entry| is_library(&entry))).collect();
+    let library_folders =
+        places.into_iter().filter(|place| entries(place).any(|entry| libraries::is_of_llama_cpp(&entry))).collect();
     let headers = library.as_deref().map_or(Err("it has no shared libllama".into()), find_headers);
     Ok(Parts { library, library_folders, tool, headers, root })
 }
@@ -78,11 +82,6 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-fn is_library(path: &Path) -> bool {
-    let name = file_name(path);
-    (name.starts_with("libllama") || name.starts_with("libggml")) && (name.contains(".so") || name.ends_with(".dylib"))
 }
 
 fn modified(path: &Path) -> Option<SystemTime> {
@@ -133,7 +132,11 @@ fn source_headers(cmake_cache: &str, library: &Path) -> Result<Vec<PathBuf>, Str
 impl Parts {
     /// The build's shared libraries, with links resolved.
     pub fn libraries(&self) -> Vec<PathBuf> {
-        let all = self.library_folders.iter().flat_map(|folder| entries(folder)).filter(|path| is_library(path));
+        let all = self
+            .library_folders
+            .iter()
+            .flat_map(|folder| entries(folder))
+            .filter(|path| libraries::is_of_llama_cpp(path));
         let mut libraries: Vec<PathBuf> = all.filter_map(|path| path.canonicalize().ok()).collect();
         libraries.sort();
         libraries.dedup();
@@ -145,6 +148,32 @@ impl Parts {
         self.libraries().into_iter().chain(self.tool.clone()).map(|path| (path.clone(), modified(&path))).collect()
     }
 
+    /// The build's own words, as llama.cpp's bug template asks for them.
+    pub fn version(&self) -> String {
+        let from_tool = self.tool.as_ref().and_then(|tool| {
+            let mut command = Command::new(tool);
+            process::set_environment(&mut command, &BTreeMap::new());
+            let log = String::from_utf8_lossy(&command.arg("--version").output().ok()?.stderr).into_owned();
+            Some(log[log.find("version:")?..].trim().to_owned())
+        });
+        let from_cmake = || {
+            let places = ["llama-config.cmake", "lib/cmake/llama/llama-config.cmake"];
+            let config = places.iter().find_map(|place| std::fs::read_to_string(self.root.join(place)).ok())?;
+            let value =
+                |key| config.lines().find_map(|line| line.strip_prefix(key)).map(|v| v.trim_matches([' ', ')']));
+            Some(format!("version: {} ({})", value("set(LLAMA_BUILD_NUMBER")?, value("set(LLAMA_BUILD_COMMIT")?))
+        };
+        from_tool.or_else(from_cmake).unwrap_or("unknown".into())
+    }
+
+    pub fn sha256(&self) -> String {
+        let mut hash = Sha256::new();
+        for (path, _) in self.stamp() {
+            let _ = std::fs::File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hash));
+        }
+        hex::encode(hash.finalize())
+    }
+
     pub fn require_unchanged(&self, name: &str, stamp: &Stamp) -> Result<()> {
         if self.stamp() != *stamp {
             bad_input!("{name} was rebuilt while pplfuzz was using it; start again");
@@ -154,7 +183,7 @@ impl Parts {
 
     /// This outranks the run path of a copied build folder, and brings a conda prefix's own C++ runtime.
     pub fn put_libraries_first(&self, command: &mut Command, environment: &BTreeMap<String, String>) {
-        let variable = if cfg!(target_os = "macos") { "DYLD_LIBRARY_PATH" } else { "LD_LIBRARY_PATH" };
+        let variable = libraries::SEARCH_PATH_VARIABLE;
         let inherited = environment.get(variable).map(Into::into).or(std::env::var_os(variable));
         let folders = self.library_folders.iter().cloned().chain(inherited.iter().flat_map(std::env::split_paths));
         command.env(variable, std::env::join_paths(folders).unwrap_or_default());

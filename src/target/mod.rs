@@ -1,27 +1,39 @@
 //! A build as the parent process sees it. llama.cpp itself always runs in another process.
 
-mod adapter;
 mod build;
-mod child;
-mod handle;
+mod capabilities;
+#[cfg(test)]
+pub mod fake;
 mod library;
 mod locate;
-mod models;
+mod process;
 pub mod profile;
 mod script;
+mod setup;
 pub mod tool;
 mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use build::{Build, EngineChoice, Setup};
-pub use models::Models;
+pub use build::Build;
+pub use capabilities::Capabilities;
 pub use script::run_script;
+pub use setup::{EngineChoice, Models, Setup};
 
 use crate::case::Run;
-use crate::result::{Graph, Scores, Stop, Tokens};
-use crate::worker::{KeptRows, Slot};
+use crate::result::{BuildInfo, Graph, KeptRows, Scores, Stop, Tokens};
+
+/// One way to reach a build: its library in a worker, its stock tool, or a fake. All jobs share it.
+pub trait Target: Send + Sync {
+    fn capabilities(&self) -> &Capabilities;
+
+    /// What a finding records of it. This may read all of the build's files.
+    fn describe(&self) -> BuildInfo;
+
+    /// An engine for one side of one job.
+    fn engine(self: Arc<Self>) -> Box<dyn Engine>;
+}
 
 /// The text of each token, by id. Control tokens have none.
 pub type Vocabulary = Arc<[Vec<u8>]>;
@@ -39,11 +51,11 @@ pub enum Timeout {
 pub struct RunOptions {
     /// Never go on in the context that an earlier run left behind.
     pub fresh_context: bool,
-    pub slot: Slot,
     pub keep: KeptRows,
 }
 
-/// One side's way to a build. It starts, keeps and replaces its own processes.
+/// Runs one side's runs on a target, in processes that it starts, keeps and replaces. It is given only runs to which
+/// its build has no [objection](Build::objection).
 pub trait Engine {
     fn tokenize(&mut self, run: &Run) -> Result<Tokens, Stop>;
 

@@ -11,7 +11,7 @@ const NAMES: [&str; 5] = ["start", "load", "tokenize", "context", "evaluate"];
 
 static NANOS: [AtomicU64; 5] = [const { AtomicU64::new(0) }; 5];
 
-pub(super) fn add(stage: Option<Stage>, time: Duration) {
+pub fn add(stage: Option<Stage>, time: Duration) {
     NANOS[stage.map_or(0, |stage| stage as usize + 1)].fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
 }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::sys::host;
+use crate::sys::Activity;
 
 /// How often a waiting parent looks at its child.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -84,7 +84,7 @@ impl Watch {
     }
 
     /// Why the child counts as hung, if it does.
-    pub fn tick(&mut self, activity: Option<host::Activity>) -> Option<String> {
+    pub fn tick(&mut self, activity: Option<Activity>) -> Option<String> {
         match activity {
             Some(now) => {
                 let used = now.cpu_time.saturating_sub(self.cpu_time.replace(now.cpu_time).unwrap_or(now.cpu_time));
@@ -114,9 +114,8 @@ mod tests {
 
     fn ticks_to_hang(cpu_per_tick: Duration, waits_for_machine: bool) -> Option<u32> {
         let mut watch = Watch::new(Duration::ZERO, Allowance::CPU);
-        (1..100_000).find(|tick| {
-            watch.tick(Some(host::Activity { cpu_time: cpu_per_tick * *tick, waits_for_machine })).is_some()
-        })
+        (1..100_000)
+            .find(|tick| watch.tick(Some(Activity { cpu_time: cpu_per_tick * *tick, waits_for_machine })).is_some())
     }
 
     #[test]
@@ -139,7 +138,7 @@ mod tests {
                 if *tick <= operations_until {
                     watch.operation_ended();
                 }
-                watch.tick(Some(host::Activity { cpu_time: TICK * *tick, waits_for_machine: false })).is_some()
+                watch.tick(Some(Activity { cpu_time: TICK * *tick, waits_for_machine: false })).is_some()
             })
         };
         assert_eq!(ticks_to_hang(100), Some(130));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::causes::{self, Cause, Symptom};
 use super::minimise::Minimiser;
@@ -13,7 +13,7 @@ use crate::error::{Error, IoContext, Result};
 use crate::result::{Comparison, Evidence, Explanation, Finding, Origin, Rate, Verdict};
 use crate::shrink::{self, Size};
 use crate::store::{self, LoadOptions};
-use crate::sys::{host, interrupt};
+use crate::sys::host;
 use crate::target::{self, Build, Timeout};
 use crate::{explain, report};
 
@@ -87,8 +87,9 @@ impl<'a> Investigation<'a> {
         pasts: [Vec<Run>; 2],
         postpone: bool,
     ) -> Result<Option<Cause>> {
+        let sorting = self.harness.clock().after(SORTING_TIME);
         let trace = || if Symptom::needs_trace(hit) { explain::trace(self.harness, case) } else { Ok(None) };
-        let trace = interrupt::until(Some(Instant::now() + SORTING_TIME), trace)?.flatten();
+        let trace = sorting.enforce(trace)?.flatten();
         let symptom = Symptom::of(case, hit, trace.as_ref());
         let known = self.known_cause(case, hit, &symptom)?;
         let mut postponed = None;
@@ -212,7 +213,7 @@ impl<'a> Investigation<'a> {
             pplfuzz: env!("CARGO_PKG_VERSION").into(),
             seed: options.seed,
             comparisons: comparisons.load(Ordering::Relaxed),
-            seconds: start.elapsed().as_secs_f64(),
+            seconds: self.harness.clock().since(*start).as_secs_f64(),
         };
         let finding = Finding {
             minimal,
@@ -320,7 +321,8 @@ impl<'a> Investigation<'a> {
         self.doing("explaining");
         let time = self.shared.options.shrink_time.max(LEAST_EXPLAIN_TIME);
         self.harness.set_timeout(timeout_for(&dossier.finding.minimal.comparison));
-        dossier.finding.explanation = explain::explain(self.harness, &dossier.finding.minimal, Instant::now() + time)?;
+        dossier.finding.explanation =
+            explain::explain(self.harness, &dossier.finding.minimal, self.harness.clock().after(time))?;
         self.harness.set_timeout(Timeout::Full);
         dossier.finding.pieces = self.harness.pieces(&dossier.finding.minimal.case.a)?;
         let path = dossier.save(self.harness, None)?;
@@ -336,20 +338,21 @@ impl<'a> Investigation<'a> {
     fn minimise(&mut self, dossier: &mut Dossier, start: Evidence, isolated: bool, twins: &Path) -> Result<()> {
         let time = self.shared.options.shrink_time;
         let (job, events, first_tokens) = (self.job, self.events, Size::of(&start.case).tokens);
-        let mut last_saved = Instant::now();
+        let clock = self.harness.clock().clone();
+        let mut last_saved = clock.now();
         self.harness.set_timeout(if isolated { Timeout::Full } else { timeout_for(&start.comparison) });
         self.doing(&format!("shrinking {first_tokens} tokens"));
         let mut on_improved = |harness: &mut Harness, best: &Evidence| {
             let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);
             events.tell(Event::Busy { job, with: Some(task) });
             // A twin is saved only together with the case on the user's model.
-            if last_saved.elapsed() >= CHECKPOINT_PERIOD && !matches!(best.case.a.model, Model::Twin(_)) {
+            if clock.since(last_saved) >= CHECKPOINT_PERIOD && !matches!(best.case.a.model, Model::Twin(_)) {
                 dossier.save_case(harness, best)?;
-                last_saved = Instant::now();
+                last_saved = clock.now();
             }
             Ok(())
         };
-        let mut minimiser = Minimiser::new(self.harness, start, isolated, Instant::now() + time, &mut on_improved);
+        let mut minimiser = Minimiser::new(self.harness, start, isolated, clock.after(time), &mut on_improved);
         let (mut original, mut amplified) = (None, None);
         let finished = (|| {
             let mut finished = minimiser.shrink()?;
@@ -357,7 +360,7 @@ impl<'a> Investigation<'a> {
             if original.is_some() {
                 finished = minimiser.shrink()?;
             }
-            amplified = minimiser.amplified(Instant::now() + (time / 4).max(LEAST_EXPLAIN_TIME))?;
+            amplified = minimiser.amplified(clock.after((time / 4).max(LEAST_EXPLAIN_TIME)))?;
             Ok::<bool, Error>(finished)
         })();
         let best = minimiser.best;

@@ -1,7 +1,6 @@
 //! The shrinker on a real harness, and the cases kept beside the smallest: on a twin, and amplified.
 
 use std::path::Path;
-use std::time::Instant;
 
 use crate::case::{Case, Expect, Model, Relation, Run, fingerprint};
 use crate::compare::{Harness, Mode};
@@ -9,7 +8,7 @@ use crate::error::{IoContext, Result};
 use crate::model::Twin;
 use crate::result::{Comparison, Evidence, Rate, Verdict};
 use crate::shrink::{self, Hit, Oracle};
-use crate::sys::interrupt;
+use crate::sys::Deadline;
 
 /// A twin must leave room in a zip that GitHub accepts.
 const MAX_SHIPPED_TWIN_BYTES: u64 = 20 << 20;
@@ -32,7 +31,7 @@ pub struct Minimiser<'a> {
     last_hit: Option<Comparison>,
     /// Whether each candidate gets fresh processes.
     isolated: bool,
-    deadline: Instant,
+    deadline: Deadline,
     on_improved: &'a mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
 }
 
@@ -41,7 +40,7 @@ impl<'a> Minimiser<'a> {
         harness: &'a mut Harness,
         start: Evidence,
         isolated: bool,
-        deadline: Instant,
+        deadline: Deadline,
         on_improved: &'a mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
     ) -> Minimiser<'a> {
         Minimiser {
@@ -110,7 +109,7 @@ impl<'a> Minimiser<'a> {
     }
 
     /// A short case that convinces, where the smallest doesn't.
-    pub fn amplified(&mut self, deadline: Instant) -> Result<Option<Evidence>> {
+    pub fn amplified(&mut self, deadline: Deadline) -> Result<Option<Evidence>> {
         if is_convincing(&self.best) {
             return Ok(None);
         }
@@ -154,9 +153,7 @@ impl Oracle for Minimiser<'_> {
         if self.isolated || has_past {
             self.harness.restart();
         }
-        let Some(comparison) =
-            interrupt::until(Some(self.deadline), || self.harness.compare(case, Mode::FreshContext))?
-        else {
+        let Some(comparison) = self.deadline.enforce(|| self.harness.compare(case, Mode::FreshContext))? else {
             return Ok(None);
         };
         let is_marginal = comparison.verdict == Verdict::Wrong
@@ -168,7 +165,7 @@ impl Oracle for Minimiser<'_> {
     }
 
     fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
-        Ok(interrupt::until(Some(self.deadline), || self.harness.token_ends(run))?.unwrap_or_default())
+        Ok(self.deadline.enforce(|| self.harness.token_ends(run))?.unwrap_or_default())
     }
 
     fn improved(&mut self, case: &Case, rate: Rate) -> Result<()> {
@@ -182,6 +179,6 @@ impl Oracle for Minimiser<'_> {
     }
 
     fn is_out_of_time(&self) -> bool {
-        Instant::now() >= self.deadline
+        self.deadline.has_passed()
     }
 }

@@ -166,7 +166,7 @@ pub fn shrink(
 ) -> Result<()> {
     let shared = Shared::new(builds, options, start);
     let work = |job: u32, events: &Events| {
-        let harness = &mut Harness::new(shared.builds.clone())?;
+        let harness = &mut Harness::new(shared.builds.clone());
         investigate::Investigation { job, shared: &shared, harness, events }.of_given(case, hit)
     };
     shared.run_jobs(1, work, observe)

@@ -1,15 +1,14 @@
 //! The adapter's table of functions, behind a safe interface. It is used only inside a worker.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-
+use super::feed::{Entry, Llama};
+use super::outbox;
 use super::protocol::{LibraryPaths, Settings};
-use super::{Entry, Llama, pulse};
 use crate::result::Device;
+use crate::sys::{libraries, own_process};
 
 #[repr(C)]
 struct RawDevice {
@@ -105,59 +104,25 @@ fn builtin_table() -> Result<&'static Table, String> {
 /// The adapter is linked against nothing, and finds its symbols in the libllama that was opened before it.
 fn library_table(paths: &LibraryPaths) -> Result<&'static Table, libloading::Error> {
     // SAFETY: the user named this build to be run, and the adapter was compiled from the source that `Table` mirrors.
-    unsafe {
-        Library::open(Some(&paths.llama), RTLD_NOW | RTLD_GLOBAL)?.into_raw();
-        let adapter = Library::open(Some(&paths.adapter), RTLD_NOW)?;
-        let table = *adapter.get::<*const Table>(b"pplfuzz_adapter")?;
-        adapter.into_raw();
-        Ok(&*table)
-    }
-}
-
-/// Keeps small buffers on the heap, where they are reused without page faults, and gives large ones straight back.
-/// Left alone, glibc would move llama.cpp's huge untouched reservations to the heap, and poisoning would touch them.
-fn settle_allocator() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` only sets allocator options.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
-    }
-}
-
-/// Overwrites what `free` releases, so that output which a later run never writes can't inherit right values.
-/// It is on only here: llama.cpp reserves hundreds of megabytes that it never touches, and glibc would fill them all.
-fn poisoning(free: impl FnOnce()) {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` only sets an allocator option.
-    let perturb = |byte| unsafe { libc::mallopt(libc::M_PERTURB, byte) };
-    #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-    let perturb = |_: i32| 0;
-    // As a float of any width, this byte repeated is a small negative number: plainly wrong, but finite.
-    perturb(0xc0);
-    free();
-    perturb(0);
+    unsafe { Ok(&*libraries::load_plug_in(&paths.llama, &paths.adapter, "pplfuzz_adapter")?) }
 }
 
 impl Adapter {
     pub fn start(library: Option<&LibraryPaths>, verbose: bool) -> Result<Adapter, String> {
-        settle_allocator();
         let table = library.map_or_else(builtin_table, |paths| library_table(paths).map_err(|e| e.to_string()))?;
         unsafe {
-            (table.start)(verbose, pulse::operation_ended);
+            (table.start)(verbose, outbox::operation_ended);
             if let Some(paths) = library {
                 for folder in &paths.backend_folders {
-                    (table.load_backends)(c_string(folder.as_os_str().as_bytes()).as_ptr());
+                    (table.load_backends)(c_string(folder.as_os_str().as_encoded_bytes()).as_ptr());
                 }
                 (table.backend_init)();
             }
         }
-        let adapter = Adapter { table, vocabulary: 0, decode_time: Duration::ZERO };
-        // Asking for a device's free memory opens it, which a spare worker can do before it is needed.
-        adapter.devices();
-        Ok(adapter)
+        Ok(Adapter { table, vocabulary: 0, decode_time: Duration::ZERO })
     }
 
+    /// Asking for a device's free memory opens it.
     pub fn devices(&self) -> Vec<Device> {
         let device_at = |index| unsafe {
             let mut raw: RawDevice = std::mem::zeroed();
@@ -186,13 +151,13 @@ impl Adapter {
 
     /// Frees the model and the context, and applies settings for the next model.
     pub fn prepare_model(&mut self, settings: &Settings) -> Result<(), String> {
-        poisoning(|| unsafe { (self.table.reset_model)() });
+        own_process::poisoning(|| unsafe { (self.table.reset_model)() });
         self.apply(settings)
     }
 
     /// Frees the context, and applies settings for the next one.
     pub fn prepare_context(&mut self, settings: &Settings) -> Result<(), String> {
-        poisoning(|| unsafe { (self.table.reset_context)() });
+        own_process::poisoning(|| unsafe { (self.table.reset_context)() });
         self.apply(settings)
     }
 
@@ -204,7 +169,7 @@ impl Adapter {
     }
 
     pub fn load_model(&mut self, path: &Path) -> bool {
-        let loaded = unsafe { (self.table.load_model)(c_string(path.as_os_str().as_bytes()).as_ptr()) };
+        let loaded = unsafe { (self.table.load_model)(c_string(path.as_os_str().as_encoded_bytes()).as_ptr()) };
         self.vocabulary = if loaded { unsafe { (self.table.vocabulary_size)() as usize } } else { 0 };
         loaded
     }
@@ -342,7 +307,7 @@ impl Llama for Adapter {
     fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
         match self.timed(|table| unsafe { (table.decode)(entries.as_ptr(), entries.len() as i32) }) {
             0 => {
-                pulse::call_ended();
+                outbox::call_ended();
                 Ok(())
             }
             code => Err(format!("llama_decode returned {code}")),

@@ -1,15 +1,20 @@
-//! What a worker is asked and what it answers: postcard messages, each after its length.
+//! What a worker is asked and what it answers. Each side first sends a line that names its version of the protocol, and
+//! then postcard messages, each after its length. Nothing in them depends on a machine's byte order.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::rows::KeptRows;
 use crate::case::{Batching, Route};
-use crate::result::{Device, Graph, RowScore};
+use crate::result::{Device, Graph, KeptRows, RowScore};
 
+/// Raise it with any change to the messages, or to a type that they carry.
+pub const VERSION: u32 = 1;
+const GREETING: &str = "pplfuzz worker protocol ";
+/// Of what a shell's start-up files or a preloaded library may print before the greeting.
+const MAX_NOISE_BYTES: u64 = 64 << 10;
 /// Above the tokens of the largest text.
 const MAX_MESSAGE_BYTES: u64 = 1 << 30;
 
@@ -22,6 +27,8 @@ pub enum Request {
     Start {
         library: Option<LibraryPaths>,
         verbose: bool,
+        /// For a spare worker, which has the time.
+        opens_devices: bool,
     },
     Describe,
     Load {
@@ -30,16 +37,16 @@ pub enum Request {
     },
     Vocabulary,
     Tokenize {
+        #[serde(with = "serde_bytes")]
         text: Vec<u8>,
     },
     Open {
         settings: Settings,
     },
-    /// Scores the text that was tokenized last, and writes rows to an inherited file.
+    /// Scores the text that was tokenized last, and sends the rows to keep before the answer.
     Evaluate {
         batching: Batching,
         route: Route,
-        descriptor: i32,
         keep: KeptRows,
         /// Needs a context that was opened with the setting `trace`.
         traced: bool,
@@ -61,9 +68,14 @@ pub enum Response {
     },
     Described(Description),
     Done,
-    /// These two are signs of life, and the answer is still to come.
+    /// These three are signs of life, and the answer is still to come.
     CallEnded,
     OperationEnded,
+    Row {
+        row: usize,
+        #[serde(with = "serde_bytes")]
+        logits: Vec<u8>,
+    },
     Vocabulary(Vec<Vec<u8>>),
     Tokens(Vec<i32>),
     Scored {
@@ -74,8 +86,6 @@ pub enum Response {
     },
     Refused(String),
     Unsupported(String),
-    /// The rows couldn't be written; holds the system's error number.
-    WriteFailed(i32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +95,20 @@ pub struct Description {
     pub knobs: Vec<String>,
     pub max_sequences: u32,
     pub system: String,
+}
+
+pub fn greet(stream: &mut impl Write) -> io::Result<()> {
+    stream.write_all(format!("\n{GREETING}{VERSION}\n").as_bytes())
+}
+
+/// The version in the other side's greeting.
+pub fn greeting(stream: &mut impl BufRead) -> io::Result<u32> {
+    for line in stream.take(MAX_NOISE_BYTES).split(b'\n') {
+        if let Some(version) = String::from_utf8_lossy(&line?).strip_prefix(GREETING) {
+            return version.parse().map_err(io::Error::other);
+        }
+    }
+    Err(io::ErrorKind::UnexpectedEof.into())
 }
 
 pub fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
@@ -107,4 +131,18 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     postcard::from_bytes(&body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_greeting_is_found_after_noise_and_leaves_the_first_message_unread() {
+        let mut bytes = b"Welcome to \xff\nno newline".to_vec();
+        greet(&mut bytes).and_then(|()| send(&mut bytes, &Request::Describe)).unwrap();
+        let mut stream = &bytes[..];
+        assert_eq!(greeting(&mut stream).unwrap(), VERSION);
+        assert!(matches!(receive(&mut stream), Ok(Request::Describe)));
+    }
 }

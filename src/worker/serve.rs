@@ -1,20 +1,15 @@
-//! The worker process: it holds a model, and answers requests on the socket that is its standard input.
+//! The worker process: it holds a model, reads requests on standard input, and answers on standard output.
 
-use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{self, BufReader};
-use std::mem::ManuallyDrop;
-use std::os::fd::FromRawFd;
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::io;
 
 use super::binding::Adapter;
+use super::feed::{Llama, evaluate};
+use super::outbox;
 use super::protocol::{self, Description, Request, Response};
-use super::rows::{KeptRows, RowWriter, as_bytes};
 use super::trace::Traced;
-use super::{Llama, evaluate, pulse};
 use crate::case::{Batching, Knob, Route};
-use crate::result::RowScore;
+use crate::result::{KeptRows, RowScore, little_endian};
+use crate::sys::{libraries, own_process};
 
 pub const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
 
@@ -23,50 +18,30 @@ pub fn serve_if_worker() {
     if std::env::args_os().nth(1).is_none_or(|argument| argument != WORKER_ARGUMENT) {
         return;
     }
-    // SAFETY: the parent made descriptor 0 a socket for us alone. Rust's own handlers would turn a stack overflow
-    // into an abort, where llama.cpp's programs get SIGSEGV.
-    let socket = unsafe {
-        libc::signal(libc::SIGSEGV, libc::SIG_DFL);
-        libc::signal(libc::SIGBUS, libc::SIG_DFL);
-        UnixStream::from_raw_fd(0)
-    };
-    #[cfg(not(target_os = "linux"))]
-    std::thread::spawn(exit_with_parent);
-    // The only way out is a closed socket. Backends' destructors can hang or crash, so they don't run.
-    let _ = serve(&socket);
-    unsafe { libc::_exit(0) }
+    // The only way out is a closed pipe.
+    let _ = serve();
+    own_process::exit_at_once()
 }
 
-/// Linux does this for us; see `child::spawn`.
-#[cfg(not(target_os = "linux"))]
-fn exit_with_parent() {
-    while std::os::unix::process::parent_id() != 1 {
-        std::thread::sleep(std::time::Duration::from_millis(200));
+fn serve() -> io::Result<()> {
+    let (mut requests, mut answers) = (io::stdin().lock(), own_process::become_worker()?);
+    protocol::greet(&mut answers)?;
+    if protocol::greeting(&mut requests)? != protocol::VERSION {
+        return Ok(());
     }
-    unsafe { libc::_exit(0) }
-}
-
-fn serve(mut socket: &UnixStream) -> io::Result<()> {
-    let mut requests = BufReader::new(socket);
-    let Request::Start { library, verbose } = protocol::receive(&mut requests)? else { return Ok(()) };
+    outbox::connect(answers);
+    let Request::Start { library, verbose, opens_devices } = protocol::receive(&mut requests)? else { return Ok(()) };
     let mut worker = match Adapter::start(library.as_ref(), verbose) {
         Ok(adapter) => Worker { adapter, tokens: Vec::new() },
-        Err(cause) => return protocol::send(&mut socket, &Response::Unsupported(cause)),
+        Err(cause) => return outbox::send(&Response::Unsupported(cause)),
     };
-    pulse::connect(socket.try_clone()?);
-    protocol::send(&mut socket, &Response::Started { libraries: mapped_libraries() })?;
-    loop {
-        let response = worker.answer(protocol::receive(&mut requests)?);
-        protocol::send(&mut socket, &response)?;
+    if opens_devices {
+        worker.adapter.devices();
     }
-}
-
-fn mapped_libraries() -> Vec<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let paths: BTreeSet<&str> = maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..])).collect();
-    let is_ours =
-        |path: &&str| path.rsplit('/').next().is_some_and(|n| n.starts_with("libllama") || n.starts_with("libggml"));
-    paths.into_iter().filter(is_ours).map(PathBuf::from).collect()
+    outbox::send(&Response::Started { libraries: libraries::loaded() })?;
+    loop {
+        outbox::send(&worker.answer(protocol::receive(&mut requests)?))?;
+    }
 }
 
 struct Worker {
@@ -107,30 +82,25 @@ impl Worker {
                 Ok(()) if adapter.open_context() => Response::Done,
                 Ok(()) => Response::Refused("llama.cpp gave up".into()),
             },
-            Request::Evaluate { batching, route, descriptor, keep, traced } => {
-                // SAFETY: the descriptor was inherited, and stays open for the next request.
-                let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
-                self.evaluate(batching, &route, &file, &keep, traced)
-            }
+            Request::Evaluate { batching, route, keep, traced } => self.evaluate(batching, &route, &keep, traced),
         }
     }
 
-    fn evaluate(&mut self, batching: Batching, route: &Route, file: &File, keep: &KeptRows, traced: bool) -> Response {
+    fn evaluate(&mut self, batching: Batching, route: &Route, keep: &KeptRows, traced: bool) -> Response {
         let (vocabulary, bos) = (self.adapter.vocabulary_size(), self.adapter.added_bos());
         let count = batching.chunks_in(self.tokens.len()) * batching.scored_per_chunk() as usize;
         let mut rows = vec![RowScore::default(); count];
-        let mut writer = RowWriter::new(file);
-        let mut written = Ok(());
-        pulse::begin_evaluation();
+        outbox::begin_evaluation();
         let mut feed = |llama: &mut dyn Llama| {
             evaluate(llama, &self.tokens, bos, batching, route, &mut |row, logits, next| {
-                rows[row] = RowScore::of(logits, as_bytes(logits), next);
+                let bytes = little_endian(logits);
+                rows[row] = RowScore::of(logits, &bytes, next);
                 // Getting a row is a call into llama.cpp too, and a long batch has thousands.
-                pulse::call_ended();
-                if let Some(place) = keep.place(row, count, vocabulary) {
-                    written = writer.write(place, logits);
+                outbox::call_ended();
+                if keep.includes(row, count, vocabulary) {
+                    outbox::queue(&Response::Row { row, logits: bytes.into() }).map_err(|error| error.to_string())?;
                 }
-                written.as_ref().copied().map_err(ToString::to_string)
+                Ok(())
             })
         };
         let (fed, graph) = if traced {
@@ -140,10 +110,6 @@ impl Worker {
             (feed(&mut self.adapter), None)
         };
         let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
-        match (written.and_then(|()| writer.flush()), fed) {
-            (Err(error), _) => Response::WriteFailed(error.raw_os_error().unwrap_or(libc::EIO)),
-            (_, Err(cause)) => Response::Refused(cause),
-            _ => Response::Scored { rows, vocabulary, decode_nanos, graph },
-        }
+        fed.map_or_else(Response::Refused, |()| Response::Scored { rows, vocabulary, decode_nanos, graph })
     }
 }

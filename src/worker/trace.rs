@@ -6,7 +6,8 @@
 use std::collections::HashMap;
 
 use super::binding::{Adapter, TensorRef};
-use super::{Entry, Llama};
+use super::feed::{Entry, Llama};
+
 use crate::case::{Route, fingerprint};
 use crate::result::{Graph, Node, NodeId, Sketch, is_view};
 

@@ -2,26 +2,23 @@
 //! nothing behind, and no file grows with the text.
 
 use std::io::{self, PipeReader, Read, Seek, Write};
-use std::os::fd::AsRawFd;
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::output;
 use crate::error::{IoContext, Result};
 use crate::result::{Failure, FailureKind, Stage, Stop};
-use crate::sys::terminal;
-use crate::target::Setup;
-use crate::target::child::{self, Child};
+use crate::sys::pipe::Timed;
+use crate::sys::{Child, Ending, terminal};
 use crate::target::watch::{TICK, Watch};
+use crate::target::{Setup, process};
 
-/// The name by which a program opens its input.
-pub const INPUT: &str = "/dev/stdin";
 const MAX_LOG_BYTES: u64 = 1 << 30;
 
 /// Reading from it gives what the program writes to the pipe.
 pub struct Process {
     child: Child,
-    pipe: PipeReader,
+    pipe: Timed<PipeReader>,
     watch: Watch,
     stop: Option<Stop>,
     verbose: bool,
@@ -30,7 +27,7 @@ pub struct Process {
 /// A program that has ended by itself.
 pub struct Ended {
     child: Child,
-    pub status: ExitStatus,
+    pub ending: Ending,
     pub log: String,
 }
 
@@ -47,10 +44,13 @@ impl Process {
         file.write_all(input).and_then(|()| file.rewind()).cannot("write a text to", &setup.cache)?;
         // Even a program that never writes to the pipe holds it, so that its end is seen at once.
         let (pipe, theirs) = io::pipe().cannot("make a pipe for", command.get_program())?;
+        let pipe = Timed::new(pipe, TICK).cannot("make a pipe for", command.get_program())?;
+        let name = Child::share(&mut command, theirs);
         if let Some(flag) = pipe_flag {
-            command.arg(flag).arg(format!("/dev/fd/{}", theirs.as_raw_fd()));
+            command.arg(flag).arg(name);
         }
-        let child = Child::spawn(command.stdin(file), &setup.cache, vec![theirs.as_raw_fd()])?;
+        command.stdin(file);
+        let child = Child::spawn(command, &setup.cache)?;
         Ok(Process { child, pipe, watch, stop: None, verbose: setup.verbose })
     }
 
@@ -60,14 +60,14 @@ impl Process {
     }
 
     fn check(&mut self) {
-        self.stop = self.child.check(&mut self.watch, Stage::Decode).err();
+        self.stop = process::check(&self.child, &mut self.watch, Stage::Decode).err();
     }
 
     /// Waits for the end, and drops whatever is still written to the pipe.
     pub fn finish(mut self) -> Result<Ended, Stop> {
         let _ = io::copy(&mut self, &mut io::sink());
         let mut checked = Instant::now();
-        while self.stop.is_none() && matches!(self.child.process.try_wait(), Ok(None)) {
+        while self.stop.is_none() && self.child.is_running() {
             std::thread::sleep(Duration::from_micros(200));
             if checked.elapsed() >= TICK {
                 checked = Instant::now();
@@ -84,7 +84,7 @@ impl Process {
                 Err(hang.into())
             }
             Some(stop) => Err(stop),
-            None => Ok(Ended { status: self.child.process.wait().unwrap_or_default(), child: self.child, log }),
+            None => Ok(Ended { ending: self.child.ending(), child: self.child, log }),
         }
     }
 }
@@ -92,34 +92,36 @@ impl Process {
 impl Read for Process {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         while self.stop.is_none() {
-            let mut wanted = libc::pollfd { fd: self.pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-            // SAFETY: the pointer is to one live `pollfd`.
-            if unsafe { libc::poll(&mut wanted, 1, TICK.as_millis() as i32) } > 0 {
-                return self.pipe.read(bytes);
-            }
             // Something that the program started may hold the pipe after the program has gone.
-            if matches!(self.child.process.try_wait(), Ok(Some(_))) && unsafe { libc::poll(&mut wanted, 1, 0) } == 0 {
-                return Ok(0);
+            let had_ended = !self.child.is_running();
+            match self.pipe.read(bytes) {
+                Err(error) if error.kind() != io::ErrorKind::TimedOut => return Err(error),
+                Err(_) if had_ended => return Ok(0),
+                Err(_) => self.check(),
+                read => return read,
             }
-            self.check();
         }
         Err(io::ErrorKind::TimedOut.into())
     }
 }
 
 impl Ended {
+    pub fn is_success(&self) -> bool {
+        self.ending == Ending::Exited(0)
+    }
+
     /// What went wrong, given that the results aren't there.
     pub fn failure(mut self) -> Failure {
         let stage = output::stage(&self.log);
         if let Some(objection) = output::objection(&self.log) {
             return Failure::new(FailureKind::Unsupported, stage, objection, Vec::new());
         }
-        let (message, log) = match (output::refusal(&self.log), self.status.code()) {
+        let (message, log) = match (output::refusal(&self.log), &self.ending) {
             (Some(log), _) => ("llama.cpp gave up", log),
-            (_, Some(0)) => ("exited with code 0, but without its results", &self.log[..]),
-            (_, Some(1)) => ("exited with code 1", &self.log[..]),
-            _ => return self.child.death(stage),
+            (_, Ending::Exited(0)) => ("exited with code 0, but without its results", &self.log[..]),
+            (_, Ending::Exited(1)) => ("exited with code 1", &self.log[..]),
+            _ => return process::death(&mut self.child, stage),
         };
-        Failure::new(FailureKind::Refused, stage, message.into(), child::last_lines(log))
+        Failure::new(FailureKind::Refused, stage, message.into(), process::last_lines(log))
     }
 }

@@ -1,20 +1,26 @@
 //! A build's llama-perplexity: what it can do, and how it spells a side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Arc, Once};
 
+use super::engine::ToolEngine;
 use super::output;
-use super::process::{self, Ended, Process};
+use super::process::{Ended, Process};
 use super::tokens::TokenCache;
 use crate::case::{Kind, Knob, Side};
 use crate::error::{Result, bad_input};
-use crate::result::{Device, Stop};
-use crate::sys::host;
+use crate::result::{BuildInfo, Device, Stop};
+use crate::sys::terminal::note;
+use crate::sys::{Child, Ending, host, libraries};
+use crate::target::capabilities::switches;
 use crate::target::locate::{Parts, Stamp};
 use crate::target::watch::Watch;
-use crate::target::{Setup, child};
+use crate::target::{Capabilities, Engine, Setup, Target, process};
 
+/// The tool doesn't tell its limit. An older build with a lower one refuses by rule, and that run is skipped.
+const MAX_SEQUENCES: u32 = 256;
 pub const SAVE_FLAG: &str = "--kl-divergence-base";
 /// Passed where a build has them. It would otherwise fit settings to free memory, or stamp its log with the time.
 const STEADYING: &[&[&str]] =
@@ -27,7 +33,8 @@ pub struct Tool {
     stamp: Stamp,
     /// Each flag, and the placeholder of its value.
     flags: BTreeMap<String, String>,
-    pub devices: Vec<Device>,
+    pub(super) capabilities: Capabilities,
+    pub(super) setup: Arc<Setup>,
     pub(super) tokens: TokenCache,
 }
 
@@ -37,7 +44,7 @@ impl Tool {
         program: &Path,
         parts: &Parts,
         environment: &BTreeMap<String, String>,
-        setup: &Setup,
+        setup: &Arc<Setup>,
     ) -> Result<Tool> {
         let cpu = Device {
             name: "CPU".into(),
@@ -52,47 +59,73 @@ impl Tool {
             parts: parts.clone(),
             stamp: parts.stamp(),
             flags: BTreeMap::new(),
-            devices: Vec::new(),
-            tokens: TokenCache::default(),
+            capabilities: Capabilities {
+                knobs: BTreeSet::new(),
+                other_flags: None,
+                devices: Vec::new(),
+                max_sequences: MAX_SEQUENCES,
+                exact_logits: false,
+                routes: false,
+                tracing: false,
+            },
+            setup: setup.clone(),
+            tokens: TokenCache::new(),
         };
-        if cfg!(target_os = "linux") {
-            // With this variable, the loader lists what it would load, and runs nothing.
+        if let Some(variable) = libraries::LISTING_VARIABLE {
             let mut listing = environment.clone();
-            listing.insert("LD_TRACE_LOADED_OBJECTS".into(), "1".into());
-            let loaded = output::loaded_libraries(&tool.ask("--version", &listing, setup)?.log);
+            listing.insert(variable.into(), "1".into());
+            let loaded = output::loaded_libraries(&tool.ask("--version", &listing)?.log);
             parts.require_own(name, &loaded.iter().flat_map(|path| path.canonicalize()).collect::<Vec<_>>())?;
         }
-        let help = tool.ask("--help", environment, setup)?;
+        let help = tool.ask("--help", environment)?;
         tool.flags = output::flags(&help.log);
         if let Some(needed) = ["-c", "-bf", "--chunks", SAVE_FLAG].iter().find(|flag| !tool.takes(flag)) {
-            let cause = match help.status.success() {
-                true => format!("its --help lists no {needed}"),
-                false => format!("{}: {}", help.status, help.log.lines().last().unwrap_or("no message").escape_debug()),
+            let last_line = help.log.lines().last().unwrap_or("no message").escape_debug();
+            let cause = match &help.ending {
+                Ending::Exited(0) => format!("its --help lists no {needed}"),
+                Ending::Exited(code) => format!("exit code {code}: {last_line}"),
+                Ending::Killed { name, .. } => format!("{name}: {last_line}"),
+                Ending::OutOfMemory => "out of memory".into(),
             };
             bad_input!("can't use {} ({cause}). Rebuild it for this machine, or name another build", program.display());
         }
+        let mut devices = Vec::new();
         if tool.takes("--list-devices") {
-            tool.devices = output::devices(&tool.ask("--list-devices", environment, setup)?.log);
+            devices = output::devices(&tool.ask("--list-devices", environment)?.log);
         }
-        tool.devices.push(cpu);
+        devices.push(cpu);
+        let flags = Knob::ALL.iter().copied().filter(|knob| tool.has(*knob));
+        let knobs = flags.chain(switches(&devices, Some(parts))).collect();
+        let other_flags = Some(tool.flags.keys().cloned().collect());
+        tool.capabilities = Capabilities { knobs, other_flags, devices, ..tool.capabilities };
         Ok(tool)
     }
 
-    fn ask(&self, flag: &str, environment: &BTreeMap<String, String>, setup: &Setup) -> Result<Ended> {
+    pub fn say_what_it_lacks() {
+        static SAID: Once = Once::new();
+        SAID.call_once(|| {
+            note!(
+                "the tool engine runs llama-perplexity, and sees less than the library engine: 16-bit \
+                 log-probabilities, so nothing is called `identical`, and no routes or preludes"
+            )
+        });
+    }
+
+    fn ask(&self, flag: &str, environment: &BTreeMap<String, String>) -> Result<Ended> {
         let mut command = self.command(&self.program, environment)?;
         command.arg(flag);
-        let process = Process::start(command, b"", None, Watch::generous(), setup)?;
+        let process = Process::start(command, b"", None, Watch::generous(), &self.setup)?;
         match Stop::settle(process.quiet().finish())? {
             Ok(ended) => Ok(ended),
             Err(failure) => bad_input!("{} {flag} never ends: {}", self.program.display(), failure.message),
         }
     }
 
-    pub fn takes(&self, flag: &str) -> bool {
+    fn takes(&self, flag: &str) -> bool {
         self.flags.contains_key(flag)
     }
 
-    pub fn has(&self, knob: Knob) -> bool {
+    fn has(&self, knob: Knob) -> bool {
         self.spelling(knob.spec().flags).is_some() || (knob == Knob::NoMmap && self.takes("--load-mode"))
     }
 
@@ -106,7 +139,7 @@ impl Tool {
         for name in ["LLAMA_LOG_VERBOSITY", "LLAMA_LOG_COLORS", "LLAMA_LOG_FILE"] {
             command.env_remove(name);
         }
-        child::set_environment(&mut command, environment);
+        process::set_environment(&mut command, environment);
         self.parts.put_libraries_first(&mut command, environment);
         Ok(command)
     }
@@ -114,7 +147,7 @@ impl Tool {
     /// llama-perplexity on a side, reading the text byte for byte from its input.
     pub(super) fn perplexity(&self, model: &Path, side: &Side, verbose: bool) -> Result<Command> {
         let mut command = self.command(&self.program, &side.environment())?;
-        command.arg("-m").arg(model).args(["-bf", process::INPUT]).args(self.words(side));
+        command.arg("-m").arg(model).args(["-bf", Child::INPUT]).args(self.words(side));
         command.args(verbose.then_some("-v"));
         Ok(command)
     }
@@ -155,5 +188,26 @@ impl Tool {
             }
             _ => Some(vec![flag, value]),
         }
+    }
+}
+
+impl Target for Tool {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn describe(&self) -> BuildInfo {
+        BuildInfo {
+            name: self.name.clone(),
+            engine: "tool".into(),
+            version: self.parts.version(),
+            sha256: self.parts.sha256(),
+            devices: self.capabilities.devices.clone(),
+            system: String::new(),
+        }
+    }
+
+    fn engine(self: Arc<Self>) -> Box<dyn Engine> {
+        Box::new(ToolEngine::new(self))
     }
 }

@@ -1,17 +1,18 @@
 //! Remembers the tokens of recent texts, since learning them costs a process.
 
-use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use lru::LruCache;
 
 use crate::case::{Knob, Run, fingerprint};
 use crate::result::Tokens;
 
-const MAX_TEXTS: usize = 4096;
+const MAX_TEXTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const MAX_TOKENS: usize = 4 << 20;
 
 /// Shared by all the engines of one build.
-#[derive(Default)]
-pub struct TokenCache(Mutex<HashMap<u64, Tokens>>);
+pub struct TokenCache(Mutex<LruCache<u64, Tokens>>);
 
 fn key(run: &Run) -> u64 {
     let side = &run.side;
@@ -19,7 +20,11 @@ fn key(run: &Run) -> u64 {
 }
 
 impl TokenCache {
-    fn known(&self) -> MutexGuard<'_, HashMap<u64, Tokens>> {
+    pub fn new() -> TokenCache {
+        TokenCache(LruCache::new(MAX_TEXTS).into())
+    }
+
+    fn known(&self) -> MutexGuard<'_, LruCache<u64, Tokens>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -29,10 +34,10 @@ impl TokenCache {
 
     pub fn insert(&self, run: &Run, tokens: Tokens) -> Tokens {
         let mut known = self.known();
-        if known.len() >= MAX_TEXTS || known.values().map(|tokens| tokens.len()).sum::<usize>() > MAX_TOKENS {
-            known.clear();
+        while known.iter().map(|(_, tokens)| tokens.len()).sum::<usize>() > MAX_TOKENS {
+            known.pop_lru();
         }
-        known.insert(key(run), tokens.clone());
+        known.put(key(run), tokens.clone());
         tokens
     }
 }

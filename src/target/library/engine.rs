@@ -1,20 +1,16 @@
-//! The built-in and library engines, as the parent sees them: long-lived workers that keep a model loaded.
+//! One side's workers: they live long, keep a model loaded, and are replaced when they fail.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::build::Build;
-use super::handle::{Worker, WorkerSource, unsupported};
-use super::watch::{Allowance, Watch};
-use super::{Engine, RunOptions, Timeout, Vocabulary};
+use super::Library;
+use super::worker::Worker;
 use crate::case::{Kind, Knob, Run, Scope, cost};
-use crate::error::IoContext;
-use crate::result::{Graph, Scores, Stage, Stop, Tokens};
+use crate::result::{Graph, KeptRows, Logits, Scores, Stage, Stop, Tokens};
+use crate::target::watch::{Allowance, Watch};
+use crate::target::{Engine, RunOptions, Timeout, Vocabulary};
 use crate::worker::protocol::{Request, Response, Settings};
-use crate::worker::{KeptRows, RowFiles};
 
 /// Most switches are read once a process, so each set of them needs a worker of its own.
 const MAX_WORKERS: usize = 5;
@@ -39,9 +35,7 @@ enum Tracing {
 type Outcome = (Scores, Option<Graph>);
 
 pub struct LibraryEngine {
-    build: Arc<Build>,
-    source: WorkerSource,
-    files: RowFiles,
+    library: Arc<Library>,
     /// The most recently used first.
     workers: Vec<Worker>,
     /// Started ahead of need, and never used.
@@ -53,11 +47,9 @@ pub struct LibraryEngine {
 }
 
 impl LibraryEngine {
-    pub fn new(build: Arc<Build>, source: WorkerSource, files: RowFiles) -> LibraryEngine {
+    pub fn new(library: Arc<Library>) -> LibraryEngine {
         LibraryEngine {
-            build,
-            source,
-            files,
+            library,
             workers: Vec::new(),
             spares: Vec::new(),
             starts: 0,
@@ -67,32 +59,42 @@ impl LibraryEngine {
     }
 
     fn expected(&self, usual_seconds: f64) -> Duration {
-        Duration::from_secs_f64((usual_seconds * self.build.slowness()).min(1e6))
+        Duration::from_secs_f64((usual_seconds * self.library.slowness()).min(1e6))
     }
 
     fn watch(&self, stage: Stage, usual_seconds: f64) -> Watch {
-        let compiles_kernels =
-            self.build.gpus().map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str())).max();
+        let compiles_kernels = self
+            .library
+            .capabilities
+            .gpus()
+            .map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str()))
+            .max();
         let is_work = matches!(stage, Stage::Tokenize | Stage::Decode);
         let allowance = match (compiles_kernels, self.timeout) {
             (Some(false) | None, Timeout::Short) if is_work => Allowance::HASTY,
             _ if stage == Stage::Tokenize => Allowance::CPU,
-            (Some(false), Timeout::Search) if stage == Stage::Decode && self.build.has_decoded() => {
+            (Some(false), Timeout::Search) if stage == Stage::Decode && self.library.has_decoded() => {
                 Allowance::WARM_DEVICE
             }
-            (Some(false), _) if self.build.has_decoded() => Allowance::WARM_DEVICE_FINAL,
+            (Some(false), _) if self.library.has_decoded() => Allowance::WARM_DEVICE_FINAL,
             (has_gpu, _) => Allowance::usual(has_gpu.is_some()),
         };
         Watch::new(self.expected(usual_seconds), allowance)
     }
 
     fn ask(&mut self, request: &Request, stage: Stage, usual_seconds: f64) -> Result<Response, Stop> {
-        self.ask_watching(request, stage, self.watch(stage, usual_seconds))
+        self.ask_watching(request, stage, self.watch(stage, usual_seconds), None)
     }
 
     /// Asks the current worker. After any failure its state is unknown, so it is replaced.
-    fn ask_watching(&mut self, request: &Request, stage: Stage, watch: Watch) -> Result<Response, Stop> {
-        let response = self.workers[0].ask(request, stage, watch);
+    fn ask_watching(
+        &mut self,
+        request: &Request,
+        stage: Stage,
+        watch: Watch,
+        logits: Option<&mut Logits>,
+    ) -> Result<Response, Stop> {
+        let response = self.workers[0].ask(request, stage, watch, logits);
         if response.is_err() {
             self.workers.remove(0);
         }
@@ -101,11 +103,8 @@ impl LibraryEngine {
 
     /// Brings a worker with the run's environment and model to the front.
     fn load(&mut self, run: &Run) -> Result<(), Stop> {
-        if let Some(objection) = self.build.objection(&run.side) {
-            return Err(unsupported(Stage::Load, objection));
-        }
         let environment = run.side.environment();
-        let setup = self.build.setup().clone();
+        let setup = self.library.launcher.setup.clone();
         let models = &setup.models;
         match self.workers.iter().position(|worker| worker.environment == environment) {
             Some(index) => self.workers[..=index].rotate_right(1),
@@ -115,7 +114,7 @@ impl LibraryEngine {
         if self.workers[0].model.as_ref().is_some_and(|loaded| loaded.0 == run.model && loaded.1 == settings) {
             return Ok(());
         }
-        let request = Request::Load { path: models.path(&run.model)?, settings: settings.clone() };
+        let request = Request::Load { path: self.library.launcher.deliver(&run.model)?, settings: settings.clone() };
         self.ask(&request, Stage::Load, models.facts(&run.model)?.bytes as f64 * 1e-9)?;
         let worker = &mut self.workers[0];
         worker.model = Some((run.model.clone(), settings));
@@ -124,8 +123,8 @@ impl LibraryEngine {
     }
 
     fn add_worker(&mut self, environment: BTreeMap<String, String>, is_small: bool) -> Result<(), Stop> {
-        let Build { name, .. } = &*self.build;
-        let is_roomy = self.build.gpus().map(|device| device.free_bytes >= ROOMY_DEVICE_BYTES).min();
+        let launcher = &self.library.launcher;
+        let is_roomy = self.library.capabilities.gpus().map(|device| device.free_bytes >= ROOMY_DEVICE_BYTES).min();
         let most_workers = if !is_small {
             1
         } else if is_roomy == Some(false) {
@@ -134,20 +133,20 @@ impl LibraryEngine {
             MAX_WORKERS
         };
         self.workers.truncate(most_workers - 1);
-        let start = || Worker::start(name, &self.source, environment.clone(), self.build.setup(), Some(&self.files));
+        let start = |is_spare| Worker::start(launcher, environment.clone(), is_spare);
         let spare = self.spares.iter().position(|spare| spare.environment == environment);
-        let mut worker = spare.map_or_else(start, |index| Ok(self.spares.remove(index)))?;
+        let mut worker = spare.map_or_else(|| start(false), |index| Ok(self.spares.remove(index)))?;
         // Confirming and shrinking a crash use up one worker after another, each like the last.
         self.starts = if self.workers.is_empty() { self.starts + 1 } else { 0 };
         if is_small && is_roomy == Some(true) {
             worker.reap_later();
             if self.starts > 1 && self.spares.iter().all(|spare| spare.environment == environment) {
                 while self.spares.len() < SPARES {
-                    self.spares.push(start()?);
+                    self.spares.push(start(true)?);
                 }
             }
         }
-        worker.wait_until_ready(name, &self.source)?;
+        worker.wait_until_ready(launcher)?;
         self.workers.insert(0, worker);
         Ok(())
     }
@@ -166,13 +165,11 @@ impl LibraryEngine {
         let tokens = self.tokenize(run)?;
         let batching = run.batching();
         let chunks = batching.chunks_in(tokens.len());
+        let mut scores = Scores::new(tokens, run, true, &self.library.launcher.setup.cache);
         if chunks == 0 {
-            return Ok((
-                Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), exact: true, printed: None },
-                None,
-            ));
+            return Ok((scores, None));
         }
-        let usual = cost::seconds(run, &self.build.setup().models.facts(&run.model)?, chunks);
+        let usual = cost::seconds(run, &self.library.launcher.setup.models.facts(&run.model)?, chunks);
         let traced = tracing == Tracing::On;
         let usual = if traced { usual * TRACING_SLOWDOWN } else { usual };
         let mut settings = context_settings(run);
@@ -182,25 +179,20 @@ impl LibraryEngine {
             self.workers[0].context = Some(settings);
             self.workers[0].contexts += 1;
         }
-        let descriptor = self.files.file(options.slot).as_raw_fd();
-        let request =
-            Request::Evaluate { batching, route: run.route.clone(), descriptor, keep: options.keep.clone(), traced };
+        let request = Request::Evaluate { batching, route: run.route.clone(), keep: options.keep.clone(), traced };
         let start = Instant::now();
         // The last tokens, with the longest cache and all the logits, cost most.
         let part =
             |tokens: u32| usual * (4.0 * f64::from(tokens) / (f64::from(batching.chunk) * chunks as f64)).min(1.0);
         let pass = self.expected(part(batching.ubatch.min(batching.largest_call())));
         let watch = self.watch(Stage::Decode, part(batching.largest_call())).with_pass(pass);
-        match self.ask_watching(&request, Stage::Decode, watch)? {
+        match self.ask_watching(&request, Stage::Decode, watch, Some(&mut scores.logits))? {
             Response::Scored { rows, vocabulary, decode_nanos, graph }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {
-                self.build.time_a_run(start.elapsed().as_secs_f64(), usual);
+                self.library.time_a_run(start.elapsed().as_secs_f64(), usual);
                 self.decode_time += Duration::from_nanos(decode_nanos);
-                Ok((Scores { tokens, batching, vocabulary, rows, exact: true, printed: None }, graph))
-            }
-            Response::WriteFailed(code) => {
-                Ok(Err(io::Error::from_raw_os_error(code)).cannot("write logits to", self.files.folder())?)
+                Ok((Scores { vocabulary, rows, ..scores }, graph))
             }
             _ => Err(self.workers.remove(0).garbled(Stage::Decode)),
         }

@@ -5,10 +5,11 @@ use std::process::Command;
 
 use sha2::{Digest, Sha256};
 
+use crate::sys::libraries;
 use crate::worker::{ADAPTER_SOURCE, probes};
 
 /// The compiled adapter, or why there is none.
-pub fn compile(includes: &[PathBuf], cache: &Path) -> Result<PathBuf, String> {
+pub fn compile_adapter(includes: &[PathBuf], cache: &Path) -> Result<PathBuf, String> {
     let folder = cache.join("adapters");
     let io_error = |error: std::io::Error| format!("the adapter can't be written to {}: {error}", folder.display());
     let header =
@@ -24,14 +25,11 @@ pub fn compile(includes: &[PathBuf], cache: &Path) -> Result<PathBuf, String> {
     let compiler = std::env::var("CC").ok().and_then(|line| shlex::split(&line)).filter(|words| !words.is_empty());
     let compiler = compiler.unwrap_or_else(|| vec!["cc".into()]);
     let mut command = Command::new(&compiler[0]);
-    command.args(&compiler[1..]).args(["-O1", "-shared", "-fPIC", "-Werror=implicit-function-declaration"]);
+    command.args(&compiler[1..]).args(["-O1", "-Werror=implicit-function-declaration"]).args(libraries::PLUG_IN_FLAGS);
     command.arg(work.path().join("adapter.c")).arg("-o").arg(work.path().join("adapter.so"));
     command.args(probes::supported_macros(ADAPTER_SOURCE, &header).iter().map(|name| format!("-D{name}")));
     command.args(probes::COMPILER_FLAGS);
     command.args(includes.iter().flat_map(|include| [Path::new("-I"), include]));
-    if cfg!(target_os = "macos") {
-        command.args(["-undefined", "dynamic_lookup"]);
-    }
     let output = command
         .output()
         .map_err(|error| format!("the C compiler `{}` can't be run ({error}); install one, or set CC", compiler[0]))?;

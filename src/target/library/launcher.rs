@@ -1,0 +1,102 @@
+//! Starts a worker, and connects to it over pipes.
+//!
+//! This is the only code that knows where a worker runs. The rest sends it messages, and names files as it is told here.
+
+use std::collections::BTreeMap;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::process::{ChildStdin, ChildStdout};
+use std::sync::Arc;
+
+use crate::case::Model;
+use crate::error::{IoContext, Result, bad_input};
+use crate::sys::Child;
+use crate::sys::pipe::Timed;
+use crate::target::locate::{Parts, Stamp};
+use crate::target::watch::TICK;
+use crate::target::{Build, Setup, process};
+use crate::worker::WORKER_ARGUMENT;
+use crate::worker::protocol::{self, LibraryPaths, Request};
+
+pub struct Launcher {
+    /// The build's.
+    pub name: String,
+    pub setup: Arc<Setup>,
+    /// `None` for the built-in llama.cpp.
+    library: Option<(LibraryPaths, Parts, Stamp)>,
+}
+
+/// A worker that has been greeted and told to start, and whose own greeting is still to be read.
+pub struct Connection {
+    pub child: Child,
+    pub requests: Timed<ChildStdin>,
+    pub responses: BufReader<Timed<ChildStdout>>,
+}
+
+impl Launcher {
+    pub fn builtin(setup: &Arc<Setup>) -> Launcher {
+        Launcher { name: Build::BUILTIN.into(), setup: setup.clone(), library: None }
+    }
+
+    pub fn of_library(name: &str, parts: &Parts, llama: &Path, adapter: PathBuf, setup: &Arc<Setup>) -> Launcher {
+        let paths = LibraryPaths { llama: llama.to_owned(), adapter, backend_folders: parts.library_folders.clone() };
+        Launcher { name: name.to_owned(), setup: setup.clone(), library: Some((paths, parts.clone(), parts.stamp())) }
+    }
+
+    pub fn parts(&self) -> Option<&Parts> {
+        self.library.as_ref().map(|(_, parts, _)| parts)
+    }
+
+    /// Returns at once.
+    pub fn launch(&self, environment: &BTreeMap<String, String>, opens_devices: bool) -> Result<Connection> {
+        let mut command = Child::own_program()?;
+        process::set_environment(command.arg(WORKER_ARGUMENT), environment);
+        if let Some((_, parts, stamp)) = &self.library {
+            parts.require_unchanged(&self.name, stamp)?;
+            parts.put_libraries_first(&mut command, environment);
+        }
+        let (child, input, output) = Child::spawn_piped(command, &self.setup.cache)?;
+        let mut requests = Timed::new(input, TICK).cannot("make a pipe for", &self.name)?;
+        let responses = Timed::new(output, TICK).cannot("make a pipe for", &self.name)?;
+        let library = self.library.as_ref().map(|(paths, ..)| paths.clone());
+        let start = Request::Start { library, verbose: self.setup.verbose, opens_devices };
+        // If this fails, the worker is dead, and waiting for it tells why.
+        let _ = protocol::greet(&mut requests).and_then(|()| protocol::send(&mut requests, &start));
+        Ok(Connection { child, requests, responses: BufReader::with_capacity(128 << 10, responses) })
+    }
+
+    pub fn check_version(&self, version: u32) -> Result<()> {
+        if version != protocol::VERSION {
+            bad_input!(
+                "the worker for {} speaks version {version} of pplfuzz's protocol, and this pplfuzz speaks {}; \
+                 use the same release for both",
+                self.name,
+                protocol::VERSION
+            );
+        }
+        Ok(())
+    }
+
+    /// Fails if a worker has loaded a stranger in place of one of the build's own libraries.
+    pub fn check_libraries(&self, loaded: &[PathBuf]) -> Result<()> {
+        self.parts().map_or(Ok(()), |parts| parts.require_own(&self.name, loaded))
+    }
+
+    /// The path at which a worker finds the model.
+    pub fn deliver(&self, model: &Model) -> Result<PathBuf> {
+        self.setup.models.path(model)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_of_another_version_is_refused_with_both_numbers() {
+        let launcher = Launcher::builtin(&Setup::for_test(Path::new("unused")));
+        let version = protocol::greeting(&mut &b"pplfuzz worker protocol 977\n"[..]).unwrap();
+        let message = launcher.check_version(version).unwrap_err().to_string();
+        assert!(message.contains("version 977") && message.contains(&format!("speaks {};", protocol::VERSION)));
+    }
+}
