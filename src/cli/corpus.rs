@@ -13,11 +13,11 @@ use super::{Common, print};
 use crate::case::fingerprint;
 use crate::compare::{Harness, Mode};
 use crate::error::{Error, Exit, IoContext, Result, bad_input};
-use crate::result::{Evidence, Explanation, Finding, Origin};
+use crate::result::{Evidence, Finding};
 use crate::search;
 use crate::store::{self, Corpus, Coverage, Entry, LoadOptions, Stored, printable};
+use crate::sys::interrupt;
 use crate::sys::terminal::{self, note, say};
-use crate::sys::{host, interrupt};
 use crate::target::Setup;
 
 #[derive(Debug, Args)]
@@ -159,7 +159,7 @@ impl Add {
     /// A case that shows no fault today is kept too: it guards against the return of one that has been fixed.
     fn measure(&self, text: &Path, setup: &Arc<Setup>) -> Result<Finding> {
         let (case, builds) = self.sides.case(text, setup)?;
-        let mut harness = Harness::new(builds.clone());
+        let mut harness = Harness::new(builds);
         let first = harness.compare(&case, Mode::MeasureNoise)?;
         require_compared(&first)?;
         // One clean run would file a flaky fault as none, and it would then be replayed only once.
@@ -168,20 +168,9 @@ impl Add {
         rate.record(first.is_finding(&case));
         let comparison = confirmation.hit.unwrap_or(first);
         note!("its verdict today is `{}`; a fault showed in {} of {} runs", comparison.verdict, rate.hits, rate.runs);
-        Ok(Finding {
-            // Nothing has been shrunk, so nothing says that it shares a cause with any other entry.
-            cause: format!("given case {:016x}", fingerprint(&case)),
-            minimal: Evidence { case, comparison, rate },
-            amplified: None,
-            original: None,
-            fully_shrunk: false,
-            builds: builds.each_ref().map(|build| build.info().clone()),
-            two_builds: !builds[0].is_same(&builds[1]),
-            hardware: host::hardware(),
-            origin: Origin { pplfuzz: env!("CARGO_PKG_VERSION").into(), ..Origin::default() },
-            pieces: Vec::new(),
-            explanation: Explanation::default(),
-        })
+        // Nothing has been shrunk, so nothing says that it shares a cause with any other entry.
+        let cause = format!("given case {:016x}", fingerprint(&case));
+        Ok(Finding { cause, ..harness.finding(Evidence { case, comparison, rate }) })
     }
 }
 

@@ -125,9 +125,6 @@ impl<'a> Progress<'a> {
                 self.announce(path, finding, Some("saved by an earlier run, and met again".into()));
             }
             Some(Event::Minimal) => self.first_minimal = self.first_minimal.or(Some(self.start.elapsed())),
-            Some(Event::Postponed { finding, .. }) => {
-                note!("saved, and to be shrunk in its turn: {}", crate::store::printable(&finding.cause))
-            }
             Some(Event::Unconfirmed(path)) => {
                 note!("a case didn't show again in fresh processes; it is in {}", path.display())
             }

@@ -79,8 +79,13 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         )))));
         if harness.is_finding(&case, &comparison)? {
             drop(harness);
-            let ending =
-                triage::shrink(builds, &case, &comparison, &options, start, &mut |event| progress.observe(event));
+            let ending = triage::given(
+                builds,
+                triage::Hit { case, comparison, histories: Default::default() },
+                &options,
+                start,
+                &mut |event| progress.observe(event),
+            );
             return progress.finish(ending);
         }
         if comparison.shared {

@@ -85,7 +85,7 @@ impl Trust {
 
 /// Edits the side of every run of every variant. `edit` gets 0 for side A and 1 for side B.
 fn edit_sides(finding: &mut Finding, edit: impl Fn(usize, &mut Side)) {
-    for evidence in [&mut finding.minimal].into_iter().chain(&mut finding.amplified).chain(&mut finding.original) {
+    for evidence in finding.evidence_mut() {
         for (which, run) in [&mut evidence.case.a, &mut evidence.case.b].into_iter().enumerate() {
             run.prelude.iter_mut().for_each(|earlier| edit(which, &mut earlier.side));
             edit(which, &mut run.side);

@@ -19,8 +19,8 @@ use crate::case::{Case, Expect, Knob, Knobs, Model, Relation, Run, Side, Text, l
 use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::result::{
-    self, Comparison, Difference, Failure, FailureKind, KeptRows, Position, RowDifference, Scores, SideResult, Stage,
-    Stop, Verdict, rows_that_fit,
+    self, Comparison, Difference, Evidence, Failure, FailureKind, Finding, KeptRows, Position, RowDifference, Scores,
+    SideResult, Stage, Stop, Verdict, rows_that_fit,
 };
 use crate::sys::{Clock, host, interrupt};
 use crate::target::{Build, Engine, RunOptions, Setup, Timeout, tool};
@@ -94,6 +94,12 @@ impl Harness {
 
     pub fn clock(&self) -> &Clock {
         &self.setup().clock
+    }
+
+    /// A finding on these builds.
+    pub fn finding(&self, evidence: Evidence) -> Finding {
+        let builds = self.builds.each_ref().map(|build| build.info().clone());
+        Finding::new(evidence, builds, !self.builds[0].is_same(&self.builds[1]))
     }
 
     pub fn decode_time(&self) -> Duration {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BuildInfo, Comparison, Rate};
 use crate::case::Case;
-use crate::sys::host::Hardware;
+use crate::sys::host::{self, Hardware};
 
 /// A case, and what it showed.
 #[derive(Clone, Debug, PartialEq)]
@@ -115,5 +115,28 @@ impl Variant {
             Variant::Amplified => finding.amplified.as_ref(),
             Variant::Original => finding.original.as_ref(),
         }
+    }
+}
+
+impl Finding {
+    /// Not shrunk or explained as yet.
+    pub fn new(minimal: Evidence, builds: [BuildInfo; 2], two_builds: bool) -> Finding {
+        Finding {
+            minimal,
+            amplified: None,
+            original: None,
+            cause: String::new(),
+            fully_shrunk: false,
+            builds,
+            two_builds,
+            hardware: host::hardware(),
+            origin: Origin { pplfuzz: env!("CARGO_PKG_VERSION").into(), ..Origin::default() },
+            pieces: Vec::new(),
+            explanation: Explanation::default(),
+        }
+    }
+
+    pub fn evidence_mut(&mut self) -> impl Iterator<Item = &mut Evidence> {
+        [&mut self.minimal].into_iter().chain(&mut self.amplified).chain(&mut self.original)
     }
 }

@@ -18,7 +18,7 @@ use crate::model::{Recipe, WeightType, families};
 use crate::result::{Comparison, Failure, Verdict};
 use crate::sys::{Clock, interrupt};
 use crate::target::Timeout;
-use crate::triage::{Event, Events, Investigation, Record, Shared};
+use crate::triage::{self, Event, Events, Record, Shared, Triage};
 
 /// Draws in a row that give no comparison, after which none ever will.
 const MAX_FRUITLESS: u32 = 400;
@@ -42,7 +42,7 @@ pub struct Job<'a> {
     events: &'a Events,
     harness: Harness,
     triage_harness: Harness,
-    investigating: Duration,
+    triaging: Duration,
     scheduler: Scheduler<'a>,
     writer: TextWriter<'a>,
     /// Cases that have their texts, and run before anything new is drawn.
@@ -85,7 +85,7 @@ impl<'a> Job<'a> {
             events,
             harness,
             triage_harness: Harness::new(shared.builds.clone()),
-            investigating: Duration::ZERO,
+            triaging: Duration::ZERO,
             scheduler: Scheduler::new(search, reference, random, start, stored),
             writer: TextWriter::new(search),
             queue,
@@ -108,9 +108,7 @@ impl<'a> Job<'a> {
             if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
                 return Err(self.last_skip);
             }
-            if self
-                .shrink_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.investigating))?
-            {
+            if self.shrink_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.triaging))? {
                 continue;
             }
             // A comparison is counted before it runs, so that jobs together stop at exactly `--runs`.
@@ -172,7 +170,8 @@ impl<'a> Job<'a> {
     }
 
     fn follow_up(&mut self, case: &Case, hit: &Comparison, in_f32: Option<Candidate>) -> Result<()> {
-        let pasts = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.harness.runs_before(which, run));
+        let histories =
+            [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.harness.runs_before(which, run));
         // What passes for rounding on coarse weights may be plainly wrong in F32, and is then better shown there.
         let in_f32 =
             in_f32.map(|exact| self.harness.compare(&exact.case, Mode::ReuseContext).map(|shown| (exact.case, shown)));
@@ -180,24 +179,28 @@ impl<'a> Job<'a> {
         let (case, hit) = in_f32.as_ref().map_or((case, hit), |(case, shown)| (case, shown));
         // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
         let postpone = hit.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
-        let start = self.clock.now();
-        let postponed = self.investigate(|investigation| investigation.of_hit(case, hit, pasts, postpone))?;
+        let (start, hit) = (self.clock.now(), triage::Hit { case: case.clone(), comparison: hit.clone(), histories });
+        let postponed = self.triage(|triage| triage.hit(hit, postpone))?;
         self.shared.postponed().extend(postponed.map(|cause| (self.clock.since(start) * SHRINK_OVER_CONFIRM, cause)));
         Ok(())
     }
 
     /// Findings need fresh workers all the time, so they get a harness of their own, and the search's workers stay warm.
-    fn investigate<T>(&mut self, work: impl FnOnce(&mut Investigation) -> Result<T>) -> Result<T> {
+    fn triage<T>(&mut self, work: impl FnOnce(&mut Triage) -> Result<T>) -> Result<T> {
         let (start, decoded) = (self.clock.now(), self.triage_harness.decode_time());
         self.harness.restart_if_large()?;
-        let result = work(&mut Investigation {
+        let result = work(&mut Triage {
             job: self.index,
             shared: self.shared,
             harness: &mut self.triage_harness,
             events: self.events,
         });
         self.triage_harness.restart_if_large()?;
-        self.investigating += self.clock.since(start);
+        self.events.tell(Event::Busy { job: self.index, with: None });
+        if self.shared.causes().is_full() {
+            self.shared.stopped.store(true, Ordering::Relaxed);
+        }
+        self.triaging += self.clock.since(start);
         self.events.tell(Event::DecodedForFinding(self.triage_harness.decode_time() - decoded));
         result
     }
@@ -208,7 +211,7 @@ impl<'a> Job<'a> {
         let Some(index) = waiting.iter().position(|(cost, _)| *cost <= time) else { return Ok(false) };
         let (_, cause) = waiting.remove(index);
         drop(waiting);
-        self.investigate(|investigation| investigation.resume(cause)).map(|()| true)
+        self.triage(|triage| triage.finish(cause)).map(|()| true)
     }
 
     /// With the failure of a worker that was asked about its text, if there was one.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::shrink::Workers;
 use crate::case::{Case, Expect, Model, Relation, Run, fingerprint};
 use crate::compare::{Harness, Mode};
 use crate::error::{IoContext, Result};
@@ -29,8 +30,7 @@ pub struct Minimiser<'a> {
     /// The smallest amplified case that the shrinker has passed through.
     amplified: Option<Evidence>,
     last_hit: Option<Comparison>,
-    /// Whether each candidate gets fresh processes.
-    isolated: bool,
+    workers: Workers,
     deadline: Deadline,
     on_improved: &'a mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
 }
@@ -39,7 +39,7 @@ impl<'a> Minimiser<'a> {
     pub fn new(
         harness: &'a mut Harness,
         start: Evidence,
-        isolated: bool,
+        workers: Workers,
         deadline: Deadline,
         on_improved: &'a mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
     ) -> Minimiser<'a> {
@@ -48,7 +48,7 @@ impl<'a> Minimiser<'a> {
             amplified: Some(start.clone()).filter(is_convincing),
             best: start,
             last_hit: None,
-            isolated,
+            workers,
             deadline,
             on_improved,
         }
@@ -150,7 +150,7 @@ impl Oracle for Minimiser<'_> {
         case.expect = self.harness.expectation(case)?;
         // A prelude is the whole past of a worker, unless the relation itself made it.
         let has_past = case.relation != Relation::History && case.runs().count() > 2;
-        if self.isolated || has_past {
+        if self.workers == Workers::Fresh || has_past {
             self.harness.restart();
         }
         let Some(comparison) = self.deadline.enforce(|| self.harness.compare(case, Mode::FreshContext))? else {

@@ -1,0 +1,90 @@
+//! Whether a hit shows again in fresh processes: as it is, after the runs that came before it, and from its saved files.
+
+use std::path::Path;
+
+use super::{Hit, Triage};
+use crate::case::{Case, Knob, Run};
+use crate::compare::Mode;
+use crate::error::Result;
+use crate::result::{Comparison, Evidence, Rate};
+use crate::store::{self, LoadOptions};
+
+/// The chance of taking a flaky fault for one that shrinking has lost.
+const RISK: f64 = 0.005;
+/// A fault that needs a warm worker is tried after this many of the runs that came before it.
+const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
+
+impl Triage<'_> {
+    /// The evidence for a hit, whose rate has no hits if it didn't show again.
+    pub(super) fn confirm(&mut self, Hit { case, comparison, histories }: Hit) -> Result<Evidence> {
+        self.doing(&format!("confirming a {} case", comparison.verdict));
+        let case = self.with_chunks_spelled_out(case, &comparison)?;
+        let confirmation = self.harness.confirm(&case, None)?;
+        let warm = if confirmation.hit.is_none() { self.confirm_after(&case, &histories)? } else { None };
+        Ok(warm.unwrap_or(Evidence {
+            case,
+            comparison: confirmation.hit.unwrap_or(comparison),
+            rate: confirmation.rate,
+        }))
+    }
+
+    /// The shrinker counts chunks.
+    fn with_chunks_spelled_out(&mut self, case: Case, comparison: &Comparison) -> Result<Case> {
+        let scored = comparison.a.summary.chunks.len().max(comparison.b.summary.chunks.len());
+        if case.a.batching().chunks.is_some_and(|asked| scored == 0 || asked as usize <= scored) {
+            return Ok(case);
+        }
+        let made = self.harness.tokenize(&case.a)?.map_or(1, |tokens| case.a.batching().chunks_in(tokens.len()));
+        Ok(case.with_knob(Knob::Chunks, Some(&made.max(1).to_string())))
+    }
+
+    pub(super) fn confirmed(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Option<Evidence>> {
+        let confirmation = self.harness.confirm(case, like)?;
+        Ok(confirmation.hit.map(|comparison| Evidence { case: case.clone(), comparison, rate: confirmation.rate }))
+    }
+
+    /// When a fault shows only in a warm worker, the runs before it are part of its cause.
+    fn confirm_after(&mut self, case: &Case, histories: &[Vec<Run>; 2]) -> Result<Option<Evidence>> {
+        let mut tried = case.clone();
+        for length in PRELUDE_LENGTHS {
+            let mut warm = case.clone();
+            for (run, history) in [&mut warm.a, &mut warm.b].into_iter().zip(histories) {
+                let earlier = &history[history.len().saturating_sub(length)..];
+                run.prelude.splice(..0, earlier.iter().cloned());
+            }
+            if std::mem::replace(&mut tried, warm.clone()) == warm {
+                continue;
+            }
+            self.harness.restart();
+            let comparison = self.harness.compare(&warm, Mode::FreshContext)?;
+            if self.harness.is_finding(&warm, &comparison)? {
+                return self.confirmed(&warm, None);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The saved files are the truth, so they are what is run.
+    pub(super) fn confirm_saved(&mut self, path: &Path, meant: &Evidence) -> Result<Option<Evidence>> {
+        self.doing("confirming the saved case");
+        let allow_env = meant.case.runs().flat_map(|run| run.side.variables.keys().cloned()).collect();
+        // Another run that shares the folder may have replaced it with its own smaller finding of the same cause.
+        let mut case =
+            match store::load(path, &LoadOptions { allow_env, ..LoadOptions::default() }, self.harness.setup()) {
+                Err(_) if !path.exists() => meant.case.clone(),
+                loaded => loaded?.minimal.case,
+            };
+        (case.a.side.unknown, case.b.side.unknown) =
+            (meant.case.a.side.unknown.clone(), meant.case.b.side.unknown.clone());
+        // Ten misses of a rare fault are no proof that shrinking lost it.
+        let mut missed = 0;
+        loop {
+            let confirmation = self.harness.confirm(&case, Some(&meant.comparison))?;
+            let rate = Rate { runs: confirmation.rate.runs + missed, ..confirmation.rate };
+            if confirmation.hit.is_some() || rate.runs >= meant.rate.repeats(RISK) {
+                return Ok(confirmation.hit.map(|comparison| Evidence { case, comparison, rate }));
+            }
+            missed = rate.runs;
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What all the jobs of a campaign share, and the threads that they run on.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{RecvTimeoutError, Sender};
+
+use super::causes::{Cause, Causes};
+use super::{Event, Events};
+use crate::case::Side;
+use crate::error::{Error, Result};
+use crate::store::Findings;
+use crate::target::Build;
+
+/// What happens to a hit.
+pub struct TriageOptions {
+    pub findings: Findings,
+    pub shrink_time: Duration,
+    pub max_findings: usize,
+    pub seed: u64,
+    /// The sides as typed, whose variables and unknown flags a stored case doesn't get to set by itself.
+    pub sides: [Side; 2],
+}
+
+pub struct Shared<'a> {
+    pub builds: [Arc<Build>; 2],
+    pub options: &'a TriageOptions,
+    pub start: Instant,
+    pub comparisons: AtomicU64,
+    pub stopped: AtomicBool,
+    causes: Mutex<Causes>,
+    /// Unshrunk findings, each with the time that it should take.
+    postponed: Mutex<Vec<(Duration, Cause)>>,
+}
+
+impl<'a> Shared<'a> {
+    pub fn new(builds: [Arc<Build>; 2], options: &'a TriageOptions, start: Instant) -> Shared<'a> {
+        let causes = Mutex::new(Causes::of_earlier_runs(options, &builds));
+        Shared {
+            builds,
+            options,
+            start,
+            comparisons: AtomicU64::new(0),
+            stopped: AtomicBool::new(false),
+            causes,
+            postponed: Mutex::default(),
+        }
+    }
+
+    pub fn postponed(&self) -> MutexGuard<'_, Vec<(Duration, Cause)>> {
+        self.postponed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn causes(&self) -> MutexGuard<'_, Causes> {
+        self.causes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `work` on a thread for each job, and passes on their events, or `None` when they have been quiet a while.
+    pub fn run_jobs(
+        &self,
+        jobs: u32,
+        work: impl Fn(u32, &Events) -> Result<()> + Sync,
+        observe: &mut dyn FnMut(Option<Event>),
+    ) -> Result<()> {
+        let (sender, events) = crossbeam_channel::bounded(1024);
+        let work = &work;
+        std::thread::scope(|scope| {
+            let start = |(job, sender): (u32, Sender<Event>)| {
+                scope.spawn(move || {
+                    work(job, &Events(sender)).inspect_err(|_| self.stopped.store(true, Ordering::Relaxed))
+                })
+            };
+            let threads: Vec<_> = (0..).zip(std::iter::repeat_n(sender, jobs as usize)).map(start).collect();
+            loop {
+                match events.recv_timeout(Duration::from_millis(200)) {
+                    Err(RecvTimeoutError::Disconnected) => break,
+                    event => observe(event.ok()),
+                }
+            }
+            let results = threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            // An interruption matters less than whatever else went wrong.
+            let errors: Vec<Error> = results.filter_map(Result::err).collect();
+            errors.into_iter().min_by_key(|error| matches!(error, Error::Interrupted)).map_or(Ok(()), Err)
+        })
+    }
+}

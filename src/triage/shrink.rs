@@ -1,0 +1,102 @@
+//! Shrinks a confirmed finding, and makes sure that what is saved still shows its fault.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::folder::Folder;
+use super::minimiser::Minimiser;
+use super::{Event, LEAST_EXPLAIN_TIME, Triage};
+use crate::case::Model;
+use crate::compare::Harness;
+use crate::error::{Error, Result};
+use crate::result::{Comparison, Evidence, Finding, Verdict};
+use crate::shrink::{self, Size};
+use crate::target::Timeout;
+
+/// How often the best case so far is saved during a long shrink.
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(10);
+
+/// Where a case's candidates run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Workers {
+    /// Far quicker, but what shows in them may owe something to their past.
+    Warm,
+    Fresh,
+}
+
+pub fn timeout_for(fault: &Comparison) -> Timeout {
+    if fault.verdict == Verdict::Hang { Timeout::Short } else { Timeout::Search }
+}
+
+impl Triage<'_> {
+    /// Leaves the finding with its smallest case that shows from the saved files, and says whether any does.
+    pub(super) fn shrink(&mut self, finding: &mut Finding, folder: &mut Folder, twins: &Path) -> Result<bool> {
+        let start = finding.original.take().unwrap_or(finding.minimal.clone());
+        for workers in [Some(Workers::Warm), Some(Workers::Fresh), None] {
+            (finding.minimal, finding.amplified, finding.original) = (start.clone(), None, None);
+            finding.fully_shrunk = false;
+            let shrunk = workers.map_or(Ok(()), |workers| self.minimise(finding, folder, workers, twins));
+            // Whatever stopped it, the folder holds the best case so far.
+            let path = self.save(finding, folder)?;
+            shrunk?;
+            if let Some(Evidence { comparison, rate, .. }) = self.confirm_saved(&path, &finding.minimal)? {
+                (finding.minimal.comparison, finding.minimal.rate) = (comparison, rate);
+                self.events.tell(Event::Minimal);
+                let amplified = finding.amplified.take().map(|it| self.confirmed(&it.case, Some(&it.comparison)));
+                finding.amplified = amplified.transpose()?.flatten();
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn minimise(&mut self, finding: &mut Finding, folder: &mut Folder, workers: Workers, twins: &Path) -> Result<()> {
+        let (time, clock) = (self.shared.options.shrink_time, self.harness.clock().clone());
+        let (job, events, first_tokens) = (self.job, self.events, Size::of(&finding.minimal.case).tokens);
+        let is_warm = workers == Workers::Warm;
+        self.harness.set_timeout(if is_warm { timeout_for(&finding.minimal.comparison) } else { Timeout::Full });
+        self.doing(&format!("shrinking {first_tokens} tokens"));
+        let mut checkpoint = clock.after(CHECKPOINT_PERIOD);
+        let mut on_improved = |harness: &mut Harness, best: &Evidence| {
+            let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);
+            events.tell(Event::Busy { job, with: Some(task) });
+            // A twin is saved only together with the case on the user's model.
+            if checkpoint.has_passed() && !matches!(best.case.a.model, Model::Twin(_)) {
+                save(harness, &mut Finding { minimal: best.clone(), ..finding.clone() }, folder)?;
+                checkpoint = clock.after(CHECKPOINT_PERIOD);
+            }
+            Ok(())
+        };
+        let start = finding.minimal.clone();
+        let mut minimiser = Minimiser::new(self.harness, start, workers, clock.after(time), &mut on_improved);
+        let (mut original, mut amplified) = (None, None);
+        let finished = (|| {
+            let mut finished = minimiser.shrink()?;
+            original = minimiser.move_to_twin(twins)?;
+            if original.is_some() {
+                finished = minimiser.shrink()?;
+            }
+            amplified = minimiser.amplified(clock.after((time / 4).max(LEAST_EXPLAIN_TIME)))?;
+            Ok::<bool, Error>(finished)
+        })();
+        (finding.minimal, finding.original, finding.amplified) = (minimiser.best, original, amplified);
+        finding.fully_shrunk = matches!(finished, Ok(true));
+        finished.map(drop)
+    }
+
+    pub(super) fn save(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<PathBuf> {
+        save(self.harness, finding, folder)
+    }
+}
+
+/// Pads the texts for the stock tool first, unless that is interrupted.
+fn save(harness: &mut Harness, finding: &mut Finding, folder: &mut Folder) -> Result<PathBuf> {
+    for evidence in finding.evidence_mut() {
+        match shrink::padded(&evidence.case, &mut |run| Ok(harness.tokenize(run)?.ok())) {
+            Err(Error::Interrupted) => {}
+            padded => evidence.case = padded?,
+        }
+    }
+    finding.cause = super::causes::describe(finding);
+    folder.save(finding, harness.setup(), None)
+}
