@@ -50,6 +50,16 @@ fn the_program_travels_every_route_as_a_worker_does() {
         "restore": {"at": 17},
         "interleave": {"size": 5, "beside": 9},
         "shift": {"at": 15, "by": 100},
+        "steps": [
+            {"shift": {"sequence": 1, "to": 7}},
+            {"decode": {"sequence": 0, "to": 14, "calls": [3, 2], "beside": {"sequence": 1, "tokens": 2}}},
+            {"save": {"sequence": 0}},
+            {"remove": {"sequence": 1, "from": 3}},
+            {"restore": {"sequence": 2}},
+            {"remove": {"sequence": 2, "from": 9}},
+            {"shift": {"sequence": 2, "to": 30}},
+            {"decode": {"sequence": 2, "to": null, "calls": [], "beside": null}},
+        ],
     });
     for (name, numbers) in routes.as_object().unwrap() {
         let route = json!({name: numbers});

@@ -1,6 +1,6 @@
 //! How long a run should take on one ordinary core. It is the same on every machine, so a seeded search can use it.
 
-use super::{Knob, Route, Run, rules};
+use super::{Call, Knob, Run, rules};
 use crate::model::ModelFacts;
 
 const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
@@ -42,25 +42,23 @@ pub fn seconds_with_device(run: &Run, model: &ModelFacts, chunks: usize) -> f64 
 /// Multiplications, and passes through a layer.
 fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
     let (knobs, batching) = (&run.side.knobs, run.batching());
-    // The other sequence is decoded too, up to a chunk's length, and attention may span both.
-    let sequences = match run.route {
-        Route::Interleave { size, beside } => 1.0 + (f64::from(beside) / f64::from(size.max(1))).min(1.0),
-        _ => 1.0,
-    };
+    // Drafts are decoded too, and attention may span them.
+    let (mut calls, mut decoded) = (0, 0);
+    for call in run.route.calls(batching) {
+        if let Call::Decode(spans) = call {
+            (calls, decoded) = (calls + 1, decoded + spans.iter().map(|span| span.positions.len()).sum::<usize>());
+        }
+    }
+    let sequences = (decoded as f64 / f64::from(batching.chunk)).max(1.0);
     let tokens = f64::from(batching.chunk) * chunks as f64 * sequences;
     let sharing =
         if knobs.is(Knob::UnifiedCache, "on") { sequences * f64::from(batching.busy_sequences()) } else { 1.0 };
-    let smallest_call = match &run.route {
-        Route::Pieces { sizes } => sizes.iter().sum::<u32>() / sizes.len().max(1) as u32,
-        Route::Interleave { size, .. } => *size,
-        Route::Stepwise { at } => batching.chunk / (batching.chunk.saturating_sub(*at) + 1),
-        _ => batching.batch,
-    };
-    let passes = (tokens / f64::from(batching.ubatch.min(smallest_call).max(1))).ceil();
+    let usual_call = decoded.checked_div(calls).map_or(batching.batch, |size| size as u32);
+    let passes = (tokens / f64::from(batching.ubatch.min(usual_call).max(1))).ceil();
     let cells = (f64::from(batching.chunk) * sharing).max(256.0) * f64::from(u8::from(model.has_attention));
     let heads_width = (f64::from(model.head_size_k) + f64::from(model.head_size_v)) * f64::from(model.heads);
     // Such attention goes row by row, and not in tiles.
-    let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(smallest_call) < 32;
+    let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(usual_call) < 32;
     let attention = f64::from(model.layers) * cells * heads_width * if is_untiled { 2.0 } else { 1.0 };
     (tokens * (model.parameters as f64 + attention), passes * f64::from(model.layers))
 }

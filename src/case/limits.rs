@@ -5,3 +5,4 @@ pub const MAX_CHUNK_TOKENS: u32 = 1 << 20;
 /// llama.cpp's own limit.
 pub const MAX_THREADS: u32 = 512;
 pub const MAX_PRELUDE_RUNS: usize = 64;
+pub const MAX_STEPS: usize = 1024;

@@ -1,16 +1,19 @@
-//! What is compared, as plain data: knobs, sides, runs, relations and cases.
+//! What is compared, as plain data: knobs, sides, steps, runs, relations and cases.
 
 pub mod cost;
 mod inert;
 mod knob;
 mod knobs;
 pub mod limits;
+mod pattern;
 #[cfg(test)]
 mod reference;
 mod relation;
 mod route;
 pub mod rules;
+mod sequences;
 mod side;
+mod step;
 mod text;
 
 use std::fmt;
@@ -19,9 +22,12 @@ use std::path::PathBuf;
 
 pub use knob::{Draw, Kind, Knob, Scope};
 pub use knobs::{Batching, Knobs};
+pub use pattern::Pattern;
 pub use relation::{Expect, Relation};
-pub use route::{MAX_SHIFTED_POSITION, Route};
+pub use route::Route;
+pub use sequences::{Call, Content, MAX_SHIFTED_POSITION, Sequences, Span, row_names};
 pub use side::{ParsedSide, Side, is_variable_name, quote};
+pub use step::{Draft, Step};
 pub use text::Text;
 
 use crate::model::Recipe;
@@ -58,7 +64,7 @@ pub struct Run {
 
 impl Run {
     pub fn new(model: Model, side: Side, text: Text) -> Run {
-        Run { model, side, text, route: Route::Plain, prelude: Vec::new() }
+        Run { model, side, text, route: Route::default(), prelude: Vec::new() }
     }
 
     pub fn batching(&self) -> Batching {

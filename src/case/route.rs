@@ -1,98 +1,92 @@
-//! The road by which a chunk's tokens reach the model. `perplexity::feed` travels it.
+//! A route: the list of steps by which a chunk's tokens reach the model.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Every route but `Plain` takes one chunk at a time, in calls of at most `-b` tokens.
+use super::limits::MAX_STEPS;
+use super::{Batching, Call, Pattern, Sequences, Step};
+
+/// Its steps are taken for one chunk at a time, on a cleared memory. Without any, chunks are fed as llama-perplexity
+/// feeds them, several at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Route {
-    /// As llama-perplexity does.
-    #[default]
-    Plain,
-    /// Calls of these sizes, round and round.
-    Pieces { sizes: Vec<u32> },
-    /// A prompt, then token by token.
-    Stepwise { at: u32 },
-    /// Up to `at`, then the rest.
-    Split { at: u32 },
-    /// At `at`, `count` draft tokens are decoded and removed again.
-    Redo { at: u32, count: u32 },
-    /// At `at`, the sequence is copied, and the copy goes on.
-    Copy { at: u32 },
-    /// At `at`, the state is saved, and restored into another sequence of the cleared memory.
-    Restore { at: u32 },
-    /// Each call holds `beside` tokens of another sequence, then `size` of the chunk.
-    Interleave { size: u32, beside: u32 },
-    /// Tokens before `at` are decoded `by` positions late, then shifted back.
-    Shift { at: u32, by: u32 },
+#[serde(from = "Pattern", into = "Pattern")]
+pub struct Route {
+    pub steps: Vec<Step>,
 }
 
-/// Some models change their attention at position 8,192, so a shift across that is no longer harmless.
-pub const MAX_SHIFTED_POSITION: u32 = 8000;
-
 impl Route {
-    /// The route with the same calls but without the cache operation, which must give the same answer.
+    pub fn is_plain(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// The same text in the same calls and nothing else, which must give the same answer. For a route that does
+    /// nothing else, that is the plain one.
     pub fn reference(&self) -> Route {
-        match *self {
-            Route::Redo { at, .. } | Route::Copy { at } | Route::Restore { at } | Route::Shift { at, .. } => {
-                Route::Split { at }
-            }
-            Route::Interleave { size, .. } => Route::Pieces { sizes: vec![size] },
-            _ => Route::Plain,
-        }
+        let mut reached = Some(0);
+        let text_alone = |step: &Step| {
+            let Step::Decode { to, calls, .. } = step else { return None };
+            let goes_further = reached.is_some_and(|reached| to.is_none_or(|to| to > reached));
+            reached = if goes_further { *to } else { reached };
+            goes_further.then(|| Step::Decode { sequence: 0, to: *to, calls: calls.clone(), beside: None })
+        };
+        let steps: Vec<Step> = self.steps.iter().filter_map(text_alone).collect();
+        if steps == self.steps { Route::default() } else { Route { steps } }
     }
 
     /// Sequences in the context, or `None` for as many as `-b` and `-c` give.
     pub fn sequences(&self) -> Option<u32> {
-        match self {
-            Route::Plain => None,
-            Route::Copy { .. } | Route::Restore { .. } | Route::Interleave { .. } => Some(2),
-            _ => Some(1),
-        }
+        self.steps.iter().map(|step| step.last_sequence().saturating_add(1)).max()
     }
 
-    pub fn fits(&self, chunk: u32, batch: u32) -> bool {
-        let inside = |at: u32| (1..chunk).contains(&at);
-        match *self {
-            Route::Plain => true,
-            Route::Pieces { ref sizes } => !sizes.is_empty() && sizes.iter().all(|size| (1..=batch).contains(size)),
-            Route::Stepwise { at } | Route::Split { at } => inside(at),
-            Route::Copy { at } | Route::Restore { at } => inside(at) && batch >= 2,
-            Route::Redo { at, count } => inside(at) && (1..=chunk - at).contains(&count),
-            Route::Interleave { size, beside } => size >= 1 && beside >= 1 && size.saturating_add(beside) <= batch,
-            Route::Shift { at, by } => inside(at) && by >= 1 && at.saturating_add(by) <= MAX_SHIFTED_POSITION,
-        }
+    /// Whether every step is legal, and the whole chunk is decoded.
+    pub fn fits(&self, batching: Batching) -> bool {
+        let mut sequences = Sequences::new(batching, true);
+        self.is_plain()
+            || (self.steps.len() <= MAX_STEPS
+                && self.steps.iter().all(|step| sequences.apply(step).is_some())
+                && sequences.is_complete())
+    }
+
+    /// The calls that it makes for one chunk, where llama.cpp refuses nothing.
+    pub fn calls(&self, batching: Batching) -> impl Iterator<Item = Call> {
+        let mut sequences = Sequences::new(batching, true);
+        self.steps.iter().map_while(move |step| sequences.apply(step)).flatten()
+    }
+
+    /// Whether its text shares calls with another sequence's tokens.
+    pub fn shares_calls(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Decode { beside: Some(_), .. }))
+    }
+
+    /// The position from which it does the same work as its reference: that of its last cache call.
+    pub fn rejoins_at(&self) -> u32 {
+        let before = self.steps.iter().rposition(|step| step.cache_call().is_some()).unwrap_or(0);
+        let end = |step: &Step| if let Step::Decode { to, .. } = step { *to } else { None };
+        self.steps[..before].iter().filter_map(end).max().unwrap_or(0)
     }
 
     /// Lowers the route's numbers to fit a smaller chunk and batch, where they can.
     pub fn clamp(&mut self, chunk: u32, batch: u32) {
         let lower = |number: &mut u32, most: u32| *number = (*number).min(most).max(1);
-        match self {
-            Route::Plain => {}
-            Route::Pieces { sizes } => sizes.iter_mut().for_each(|size| lower(size, batch)),
-            Route::Interleave { size, beside } => {
-                lower(size, batch - 1);
-                lower(beside, batch - *size);
+        let mut reached = 0;
+        for step in &mut self.steps {
+            match step {
+                Step::Decode { to, calls, beside, .. } => {
+                    to.iter_mut().for_each(|to| lower(to, chunk - 2));
+                    calls.iter_mut().for_each(|size| lower(size, batch - u32::from(beside.is_some())));
+                    let room = batch.saturating_sub(calls.iter().copied().max().unwrap_or(1));
+                    beside.iter_mut().for_each(|draft| lower(&mut draft.tokens, room));
+                    reached = to.unwrap_or(chunk);
+                }
+                Step::Draft(draft) => lower(&mut draft.tokens, chunk - reached),
+                _ => {}
             }
-            Route::Redo { at, count } => {
-                lower(at, chunk - 2);
-                lower(count, chunk - *at);
-            }
-            _ => lower(self.numbers_mut()[0], chunk - 2),
         }
     }
 
-    /// The route's numbers, for the mutator and the shrinker to change.
     pub fn numbers_mut(&mut self) -> Vec<&mut u32> {
-        match self {
-            Route::Plain => Vec::new(),
-            Route::Pieces { sizes } => sizes.iter_mut().collect(),
-            Route::Stepwise { at } | Route::Split { at } | Route::Copy { at } | Route::Restore { at } => vec![at],
-            Route::Redo { at, count: other } | Route::Shift { at, by: other } => vec![at, other],
-            Route::Interleave { size, beside } => vec![size, beside],
-        }
+        self.steps.iter_mut().flat_map(Step::numbers_mut).collect()
     }
 
     pub fn numbers(&self) -> Vec<u32> {
@@ -102,16 +96,30 @@ impl Route {
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Route::Plain => write!(f, "as llama-perplexity feeds it"),
-            Route::Pieces { sizes } => write!(f, "in calls of {sizes:?} tokens"),
-            Route::Stepwise { at } => write!(f, "a prompt of {at}, then token by token"),
-            Route::Split { at } => write!(f, "up to position {at}, then the rest"),
-            Route::Redo { at, count } => write!(f, "at position {at}, decode {count} more and remove them"),
-            Route::Copy { at } => write!(f, "at position {at}, copy the sequence"),
-            Route::Restore { at } => write!(f, "at position {at}, save and restore the sequence"),
-            Route::Interleave { size, beside } => write!(f, "{size} a call, beside {beside} of another sequence"),
-            Route::Shift { at, by } => write!(f, "the first {at} decoded {by} late, then shifted back"),
+        match self.is_plain() {
+            true => f.write_str("as llama-perplexity feeds it"),
+            false => f.write_str(&self.steps.iter().map(Step::to_string).collect::<Vec<_>>().join("; ")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reference_makes_the_same_calls_of_the_text_and_no_others() {
+        for pattern in Pattern::examples(4) {
+            let wanted = match pattern {
+                Pattern::Plain | Pattern::Pieces { .. } | Pattern::Stepwise { .. } | Pattern::Split { .. } => {
+                    Pattern::Plain
+                }
+                Pattern::Interleave { size, .. } => Pattern::Pieces { sizes: vec![size] },
+                _ => Pattern::Split { at: 4 },
+            };
+            let route = Route::from(pattern);
+            assert_eq!(route.rejoins_at(), if wanted == (Pattern::Split { at: 4 }) { 4 } else { 0 });
+            assert_eq!(route.reference(), wanted.into());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What llama.cpp refuses, clamps or rounds differently by design, as far as a case's knobs and model tell.
 
-use super::{Case, Expect, Knob, Knobs, Relation, Route, Run};
+use super::{Case, Expect, Knob, Knobs, Relation, Run};
 use crate::model::ModelFacts;
 
 /// Values in a block of each quantized cache type.
@@ -27,7 +27,7 @@ pub fn refusal(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<Stri
         Some("a model with latent attention needs equal K and V cache types".into())
     } else if knobs.is(Knob::SplitMode, "tensor") && knobs.is(Knob::FlashAttention, "off") {
         Some("-sm tensor needs flash attention".into())
-    } else if !run.route.fits(batching.chunk, batching.batch) {
+    } else if !run.route.fits(batching) {
         Some(format!("the route ({}) doesn't fit the chunk and batch", run.route))
     } else {
         None
@@ -75,7 +75,7 @@ fn may_split_cache_by_thread(run: &Run) -> bool {
     let sequences = batching.busy_sequences();
     let leaves_one = |call: u32| call % batching.ubatch == 1 || batching.ubatch == 1;
     // With several sequences, how a batch is cut into ubatches depends on the kind of memory.
-    let one_token = run.route != Route::Plain
+    let one_token = !run.route.is_plain()
         || (sequences > 1 && batching.ubatch < batching.largest_call())
         || leaves_one(batching.batch.min(batching.chunk))
         || leaves_one(batching.chunk % batching.batch);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::case::{Relation, Route, Side};
+use crate::case::{Relation, Side};
 use crate::report::{self, CoverageRow};
 use crate::result::{Comparison, Failure, Finding, SideResult, Verdict};
 use crate::search::Totals;
@@ -101,7 +101,7 @@ pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String
         ("side A", side(&case.a.side)),
         ("side B", side(&case.b.side)),
         ("relation", Some(format!("{}expected {}", relation.unwrap_or_default(), case.expect))),
-        ("route B", (case.b.route != Route::Plain).then(|| case.b.route.to_string())),
+        ("route B", (!case.b.route.is_plain()).then(|| case.b.route.to_string())),
         ("prelude", (prelude > 0).then(|| format!("{} earlier in the same worker", counted(prelude, "run")))),
         ("text", Some(format!("{:?}", case.a.text))),
     ]);

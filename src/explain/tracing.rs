@@ -2,7 +2,7 @@
 
 use super::culprit::{self, Measure};
 use super::probe::Probe;
-use crate::case::{Case, Expect, Knob, Relation, Route, Run};
+use crate::case::{Case, Expect, Knob, Relation};
 use crate::compare::{Mode, TracedRuns};
 use crate::error::Result;
 use crate::result::Trace;
@@ -16,8 +16,7 @@ pub fn trace(probe: &mut Probe) -> Result<Option<Trace>> {
     if !matches!(comparison.verdict, Verdict::Rounding | Verdict::Wrong | Verdict::NonFinite) {
         return Ok(None);
     }
-    let is_interleaved = |run: &Run| matches!(run.route, Route::Interleave { .. });
-    if case.a.text == case.b.text && is_interleaved(&case.a) == is_interleaved(&case.b) {
+    if case.a.text == case.b.text && case.a.route.shares_calls() == case.b.route.shares_calls() {
         return trace_case(probe, case, comparison);
     }
     // The sides decode different tokens, so all their tensors differ. With one token a ubatch, no token can see a

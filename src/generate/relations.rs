@@ -4,7 +4,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::{Constraints, Length, Space, knobs, numbers};
-use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Relation, Route, Text};
+use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Text};
 
 /// Starts from two equal runs. `None` means that the relation says nothing about this draw.
 pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut impl Rng) -> Option<()> {
@@ -67,21 +67,22 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         Relation::Irregular => {
             let sizes =
                 (0..random.random_range(2..=4u32)).map(|_| numbers::ubatch(batch.min(chunk - 1), random)).collect();
-            case.b.route = Route::Pieces { sizes };
+            case.b.route = Pattern::Pieces { sizes }.into();
         }
         Relation::Stepwise => {
-            case.b.route = Route::Stepwise { at: chunk - 1 - numbers::boundary(1, (chunk - 2).min(64), random) }
+            case.b.route =
+                Pattern::Stepwise { at: chunk - 1 - numbers::boundary(1, (chunk - 2).min(64), random) }.into()
         }
-        Relation::Redo => case.b.route = Route::Redo { at, count: numbers::ubatch(chunk - at, random) },
-        Relation::Copy => case.b.route = Route::Copy { at },
-        Relation::Restore => case.b.route = Route::Restore { at },
+        Relation::Redo => case.b.route = Pattern::Redo { at, count: numbers::ubatch(chunk - at, random) }.into(),
+        Relation::Copy => case.b.route = Pattern::Copy { at }.into(),
+        Relation::Restore => case.b.route = Pattern::Restore { at }.into(),
         Relation::Interleave => {
             let size = numbers::ubatch(batch.min(chunk).checked_sub(1).filter(|most| *most > 0)?, random);
-            case.b.route = Route::Interleave { size, beside: numbers::ubatch(batch - size, random) };
+            case.b.route = Pattern::Interleave { size, beside: numbers::ubatch(batch - size, random) }.into();
         }
         Relation::Shift => {
             let most = MAX_SHIFTED_POSITION.checked_sub(at)?.min(chunk.max(64));
-            case.b.route = Route::Shift { at, by: numbers::boundary(1, most, random) };
+            case.b.route = Pattern::Shift { at, by: numbers::boundary(1, most, random) }.into();
         }
     }
     Some(())

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::escape::grouped;
-use crate::case::{Batching, Route, Run};
+use crate::case::{Batching, Call, Content, Run};
 use crate::result::{Evidence, Trace};
 
 /// The plot's size in the SVG's units; the template leaves room for the labels around it.
@@ -169,24 +169,18 @@ fn ubatch_edges(run: &Run) -> (String, Vec<u32>) {
     let batching = run.batching();
     let Batching { chunk, batch, ubatch, .. } = batching;
     let calls = |from: u32, to: u32, size: u32| (from..to).step_by(size as usize);
-    let starts: Vec<u32> = match run.route {
-        // Where such a batch is cut depends on the kind of memory.
-        Route::Plain if batching.busy_sequences() > 1 => {
-            return (format!("{} chunks a batch, in ubatches of {ubatch}", batching.busy_sequences()), Vec::new());
-        }
-        Route::Plain => calls(0, chunk, batch).collect(),
-        Route::Pieces { ref sizes } => {
-            let starts = sizes.iter().cycle().scan(0, |at, size| Some(std::mem::replace(at, *at + size)));
-            starts.take(chunk as usize).take_while(|at| *at < chunk).collect()
-        }
-        Route::Interleave { size, .. } => return ("decode calls".into(), calls(size, chunk, size).collect()),
-        Route::Stepwise { at } => calls(0, at, batch).chain(at..chunk).collect(),
-        Route::Split { at }
-        | Route::Redo { at, .. }
-        | Route::Copy { at }
-        | Route::Restore { at }
-        | Route::Shift { at, .. } => calls(0, at, batch).chain(calls(at, chunk, batch)).collect(),
-    };
+    // Where such a batch is cut depends on the kind of memory.
+    if run.route.is_plain() && batching.busy_sequences() > 1 {
+        return (format!("{} chunks a batch, in ubatches of {ubatch}", batching.busy_sequences()), Vec::new());
+    }
+    let spans =
+        run.route.calls(batching).flat_map(|call| if let Call::Decode(spans) = call { spans } else { Vec::new() });
+    let mut starts: Vec<u32> =
+        spans.filter(|span| span.content == Content::Text).map(|span| span.positions.start).collect();
+    if run.route.shares_calls() {
+        return ("decode calls".into(), starts.into_iter().skip(1).collect());
+    }
+    starts.extend(calls(0, chunk, batch).filter(|_| run.route.is_plain()));
     let ends = starts.iter().skip(1).chain([&chunk]);
     let edges: Vec<u32> = starts.iter().zip(ends).flat_map(|(from, to)| calls(*from, *to, ubatch)).skip(1).collect();
     let legend = match edges.len() {
@@ -200,17 +194,17 @@ fn ubatch_edges(run: &Run) -> (String, Vec<u32>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::case::{Model, Side};
+    use crate::case::{Model, Pattern, Side};
 
-    fn edges(flags: &str, route: Route) -> Vec<u32> {
+    fn edges(flags: &str, pattern: Pattern) -> Vec<u32> {
         let run = Run::new(Model::File("m".into()), Side::parse(flags).unwrap().side, "".into());
-        ubatch_edges(&Run { route, ..run }).1
+        ubatch_edges(&Run { route: pattern.into(), ..run }).1
     }
 
     #[test]
     fn a_ubatch_starts_anew_with_each_decode_call() {
-        assert_eq!(edges("-c 20 -b 10 -ub 4", Route::Plain), [4, 8, 10, 14, 18]);
-        assert_eq!(edges("-c 10 -b 10 -ub 4", Route::Copy { at: 5 }), [4, 5, 9]);
-        assert_eq!(edges("-c 10 -b 10 -ub 4", Route::Pieces { sizes: vec![1, 6] }), [1, 5, 7, 8]);
+        assert_eq!(edges("-c 20 -b 10 -ub 4", Pattern::Plain), [4, 8, 10, 14, 18]);
+        assert_eq!(edges("-c 10 -b 10 -ub 4", Pattern::Copy { at: 5 }), [4, 5, 9]);
+        assert_eq!(edges("-c 10 -b 10 -ub 4", Pattern::Pieces { sizes: vec![1, 6] }), [1, 5, 7, 8]);
     }
 }

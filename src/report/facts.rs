@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::escape::{grouped, shell};
 use super::script::Stock;
-use crate::case::{Case, Expect, Model, Relation, Route, Run, Side};
+use crate::case::{Case, Expect, Model, Relation, Run, Side};
 use crate::result::{BuildInfo, Comparison, Evidence, Finding, Flip, Level, SideResult, Trace, Variant, Verdict};
 use crate::store::{FileNames, file_names};
 
@@ -194,7 +194,7 @@ impl CaseFacts {
             [("A", &case.a, &case.b, &comparison.a, &names.a), ("B", &case.b, &case.a, &comparison.b, &names.b)];
         let sides = sides.into_iter().zip(&finding.builds).map(|((name, run, other, result, files), build)| {
             let others = settings(&other.side);
-            let mut remarks = Vec::from_iter((run.route != Route::Plain).then(|| format!("Fed: {}.", run.route)));
+            let mut remarks = Vec::from_iter((!run.route.is_plain()).then(|| format!("Fed: {}.", run.route)));
             remarks.extend(run.prelude.iter().zip(&files.prelude).map(|(earlier, files)| {
                 format!("Earlier in the same process: {} with {}.", files.text, settings(&earlier.side).join(" "))
             }));

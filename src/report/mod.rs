@@ -1,5 +1,6 @@
 //! From a finding to the files that a maintainer reads and runs. Nothing here does I/O.
 
+mod calls;
 mod chart;
 mod escape;
 mod facts;

@@ -1,14 +1,13 @@
 //! repro.c, which shows any finding through public llama.h alone.
 
-use std::collections::BTreeSet;
-
 use minijinja::context;
 use serde::Serialize;
 
+use super::calls;
 use super::escape::{around_home, c_string};
 use super::fault::{Fault, Symptom};
 use super::script::inherited_switches;
-use crate::case::{Batching, Case, Expect, Knob, Knobs, Model, Route, Run, Scope, Text};
+use crate::case::{Batching, Case, Expect, Knob, Knobs, Model, Run, Scope, Text};
 use crate::result::{Evidence, Finding, Stage, Variant};
 use crate::store::{FileNames, RunFiles, file_names};
 
@@ -16,22 +15,24 @@ const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
 
 /// One run, as statements.
 #[derive(Serialize)]
-struct Step<'a> {
+struct ProgramRun {
     model: usize,
     text: usize,
     /// `None` where it goes on with the previous run's.
     model_settings: Option<Vec<String>>,
     context_settings: Option<Vec<String>>,
     batching: Batching,
-    route: &'a Route,
+    /// The chunks that one pass of `statements` decodes.
+    together: u32,
+    statements: Vec<String>,
     about_route: String,
 }
 
 #[derive(Serialize)]
-struct ProgramSide<'a> {
+struct ProgramSide {
     name: &'static str,
     variables: Vec<String>,
-    steps: Vec<Step<'a>>,
+    steps: Vec<ProgramRun>,
 }
 
 /// The amplified case where a threshold must be cleared, and otherwise the smallest.
@@ -75,13 +76,10 @@ pub fn render(finding: &Finding) -> String {
     let sides = [("a", &case.a), ("b", &case.b)].map(|(name, run)| ProgramSide {
         name,
         variables: run.side.environment().iter().map(|(name, value)| set_variable(name, value)).collect(),
-        steps: steps(run, &models, &texts),
+        steps: runs(run, &models, &texts),
     });
     let steps = || sides.iter().flat_map(|side| &side.steps);
-    let route_name = |step: &Step| match serde_json::to_value(step.route).unwrap_or_default() {
-        serde_json::Value::Object(fields) => fields.keys().cloned().collect(),
-        _ => "plain".to_owned(),
-    };
+    let uses = |name: &&str| steps().flat_map(|step| &step.statements).any(|line| line.contains(name));
     let has_prelude = steps().count() > 2;
     let stops_early = fault.symptom == Symptom::Tokens || matches!(fault.stage, Some(Stage::Load | Stage::Tokenize));
     let is_changed = |knob: &&Knob| case.runs().any(|run| run.side.knobs.get(**knob) != knob.spec().default);
@@ -92,7 +90,7 @@ pub fn render(finding: &Finding) -> String {
         commands => commands(finding),
         decodes => has_prelude || !stops_early,
         frees => sides.iter().any(|side| side.steps.iter().skip(1).any(|step| step.context_settings.is_some())),
-        routes => steps().map(route_name).collect::<BTreeSet<_>>(),
+        helpers => ["feed", "decoy", "repeated", "late", "remove_from", "state"].into_iter().filter(uses).collect::<Vec<_>>(),
         knobs => Knob::ALL.iter().filter(is_changed).collect::<Vec<_>>(),
         texts => texts.iter().map(|text| context! { length => text.len(), literal => c_string(text) }).collect::<Vec<_>>(),
         models => models.len(),
@@ -125,23 +123,24 @@ fn distinct<T, K: PartialEq>(items: impl Iterator<Item = T>, key: impl Fn(&T) ->
 }
 
 /// A worker keeps its model and its context for as long as their settings stay the same.
-fn steps<'a>(last: &'a Run, models: &[&Model], texts: &[&Text]) -> Vec<Step<'a>> {
+fn runs(last: &Run, models: &[&Model], texts: &[&Text]) -> Vec<ProgramRun> {
     let (mut loaded, mut open) = (None, None);
     // Runs with other variables went to another process.
     let runs = last.in_order().filter(|run| run.side.environment() == last.side.environment());
-    let step = |run: &'a Run| {
+    let step = |run: &Run| {
         let model =
             (models.iter().position(|model| **model == run.model).unwrap_or(0), model_settings(&run.side.knobs));
         let context = context_settings(run);
         let loads = loaded.replace(model.clone()).as_ref() != Some(&model);
         let opens = open.replace(context.clone()).as_ref() != Some(&context) || loads;
-        Step {
+        ProgramRun {
             model: model.0,
             text: texts.iter().position(|text| **text == run.text).unwrap_or(0),
             model_settings: loads.then_some(model.1),
             context_settings: opens.then_some(context),
             batching: run.batching(),
-            route: &run.route,
+            together: if run.route.is_plain() { run.batching().sequences } else { 1 },
+            statements: calls::statements(run),
             about_route: run.route.to_string(),
         }
     };

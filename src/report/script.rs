@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::escape::shell;
 use super::fault::{Fault, Symptom};
-use crate::case::{Kind, Knob, Knobs, Model, Route, Run};
+use crate::case::{Kind, Knob, Knobs, Model, Run};
 use crate::result::{Evidence, Finding, Variant};
 use crate::store::{FileNames, RunFiles, file_names};
 
@@ -62,7 +62,7 @@ impl<'a> Stock<'a> {
 fn obstacle(evidence: &Evidence) -> Option<String> {
     let case = &evidence.case;
     let threshold = Fault::of(evidence).threshold;
-    if let Some((name, run)) = [("B", &case.b), ("A", &case.a)].into_iter().find(|(_, run)| run.route != Route::Plain) {
+    if let Some((name, run)) = [("B", &case.b), ("A", &case.a)].into_iter().find(|(_, run)| !run.route.is_plain()) {
         Some(format!("it has no way to feed a text as side {name} does ({})", run.route))
     } else if case.runs().count() > 2 {
         Some("the fault needs earlier runs in the same process, and the tool makes only one".into())

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::*;
-use crate::case::{Case, Expect, Kind, Knob, Relation, Route, Run, Side};
+use crate::case::{Case, Expect, Kind, Knob, Pattern, Relation, Run, Side};
 use crate::result::{
     BuildInfo, Comparison, Difference, Evidence, Explanation, Failure, FailureKind, Flip, Noise, Position, Precision,
     Rate, SideResult, Stage, Tensor, Trace,
@@ -97,17 +97,17 @@ fn every_knob() -> Run {
 fn every_kind() -> Vec<Finding> {
     let close = |b| finding(Verdict::Wrong, Expect::Close, b);
     let routes = [
-        Route::Pieces { sizes: vec![1, 3] },
-        Route::Stepwise { at: 5 },
-        Route::Split { at: 5 },
-        Route::Redo { at: 5, count: 1 },
-        Route::Copy { at: 5 },
-        Route::Restore { at: 5 },
-        Route::Interleave { size: 2, beside: 1 },
-        Route::Shift { at: 5, by: 9 },
+        Pattern::Pieces { sizes: vec![1, 3] },
+        Pattern::Stepwise { at: 5 },
+        Pattern::Split { at: 5 },
+        Pattern::Redo { at: 5, count: 1 },
+        Pattern::Copy { at: 5 },
+        Pattern::Restore { at: 5 },
+        Pattern::Interleave { size: 2, beside: 1 },
+        Pattern::Shift { at: 5, by: 9 },
     ];
     let other_model = Run { model: Model::Twin("twin".into()), ..run("-t 2") };
-    let mut all = Vec::from(routes.map(|route| close(Run { route, ..run("-t 1") })));
+    let mut all = Vec::from(routes.map(|route| close(Run { route: route.into(), ..run("-t 1") })));
     all.extend([
         close(every_knob()),
         close(run("--fork-flag '*/'")),

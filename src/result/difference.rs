@@ -28,15 +28,9 @@ impl fmt::Display for Position {
     }
 }
 
-/// The scored rows up to which both runs' chunks hold the same tokens.
+/// The scored rows that should have seen the same tokens in both runs.
 pub fn comparable_rows(a: &Scores, b: &Scores) -> Vec<usize> {
-    let (length, scored) = (a.batching.chunk as usize, a.batching.scored_per_chunk() as usize);
-    let chunks = a.tokens.chunks(length).zip(b.tokens.chunks(length)).take(a.rows.len().min(b.rows.len()) / scored);
-    let rows = chunks.enumerate().flat_map(|(chunk, (a, b))| {
-        let shared = a.iter().zip(b).take_while(|(a, b)| a == b).count();
-        (0..shared.saturating_sub(length / 2).min(scored)).map(move |row| chunk * scored + row)
-    });
-    rows.collect()
+    (0..a.rows.len().min(b.rows.len())).filter(|row| a.names[*row] == b.names[*row]).collect()
 }
 
 /// One compared row.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Logits;
-use crate::case::{Batching, Run};
+use crate::case::{Batching, Run, row_names};
 
 /// The tokens of a whole text.
 pub type Tokens = Arc<[i32]>;
@@ -60,6 +60,8 @@ pub struct Scores {
     pub vocabulary: usize,
     /// Chunk after chunk, in position order.
     pub rows: Vec<RowScore>,
+    /// For each row, a name for the tokens that it should have seen.
+    pub names: Vec<u64>,
     pub logits: Logits,
     /// False where the engine saw rounded log-probabilities, and not the logits.
     pub exact: bool,
@@ -96,7 +98,8 @@ impl Scores {
     /// Without rows as yet. Logits that don't fit in memory go to `scratch`.
     pub fn new(tokens: Tokens, run: &Run, exact: bool, scratch: &Path) -> Scores {
         let (batching, logits) = (run.batching(), Logits::new(scratch));
-        Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), logits, exact, printed: None }
+        let names = row_names(&tokens, batching);
+        Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), names, logits, exact, printed: None }
     }
 
     fn chunks(&self) -> impl Iterator<Item = &[RowScore]> {

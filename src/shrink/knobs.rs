@@ -2,7 +2,7 @@
 
 use super::Shrinker;
 use super::text::plain_text;
-use crate::case::{Case, Kind, Knob, Model, Route, Run};
+use crate::case::{Case, Kind, Knob, Model, Route, Run, Step};
 use crate::error::Result;
 use crate::model::{Recipe, WeightType, families};
 
@@ -150,13 +150,17 @@ fn simpler_value(shrinker: &mut Shrinker, knob: Knob, runs: Runs) -> Result<()> 
 
 pub fn simpler_route(shrinker: &mut Shrinker) -> Result<()> {
     let with_route = |case: &Case, route: Route| Case { b: Run { route, ..case.b.clone() }, ..case.clone() };
-    shrinker.attempt(with_route(&shrinker.best, Route::Plain))?;
-    if let Route::Pieces { sizes } = shrinker.best.b.route.clone() {
-        let fewer =
-            sizes.iter().map(|size| vec![*size]).chain([sizes[1..].to_vec(), sizes[..sizes.len() - 1].to_vec()]);
-        let fewer = fewer.filter(|sizes| !sizes.is_empty());
-        shrinker
-            .attempt_any(fewer.map(|sizes| with_route(&shrinker.best, Route::Pieces { sizes })).collect::<Vec<_>>())?;
+    shrinker.attempt(with_route(&shrinker.best, Route::default()))?;
+    for (index, step) in shrinker.best.b.route.steps.clone().into_iter().enumerate() {
+        let Step::Decode { sequence, to, calls: sizes, beside } = step else { continue };
+        let [_, later @ ..] = &sizes[..] else { continue };
+        let fewer = sizes.chunks(1).chain([later, &sizes[..later.len()]]).filter(|sizes| !sizes.is_empty());
+        let with_calls = |sizes: &[u32]| {
+            let mut route = shrinker.best.b.route.clone();
+            route.steps[index] = Step::Decode { sequence, to, calls: sizes.to_vec(), beside };
+            with_route(&shrinker.best, route)
+        };
+        shrinker.attempt_any(fewer.map(with_calls).collect::<Vec<_>>())?;
     }
     for (index, known) in shrinker.best.b.route.numbers().into_iter().enumerate() {
         shrinker.descend(1, known, |best, value| {

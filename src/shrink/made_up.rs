@@ -29,7 +29,7 @@ impl<F: FnMut(&Case) -> Option<Hit>> Oracle for Fault<F> {
         self.runs_left = self.runs_left.saturating_sub(1);
         let is_runnable = |run: &Run| {
             let batching = run.batching();
-            run.text.len() as u64 >= batching.tokens() && run.route.fits(batching.chunk, batching.batch)
+            run.text.len() as u64 >= batching.tokens() && run.route.fits(batching)
         };
         Ok(if case.runs().all(is_runnable) { (self.shows)(case) } else { None })
     }

@@ -269,8 +269,7 @@ impl RunRecord {
         if let ModelRecord::Twin(twin) = &self.model {
             twin.check(".gguf")?;
         }
-        let batching = self.side.knobs.batching();
-        if !self.route.fits(batching.chunk, batching.batch) {
+        if !self.route.fits(self.side.knobs.batching()) {
             return Err("a route doesn't fit its chunk and batch".into());
         }
         match self.side.variables.iter().find(|(name, value)| !is_variable_name(name) || value.contains('\0')) {

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::*;
-use crate::case::{Case, Expect, Knob, Model, Relation, Route, Run, Side, Text};
+use crate::case::{Case, Expect, Knob, Model, Pattern, Relation, Run, Side, Text};
 use crate::model::{Recipe, WeightType};
 use crate::result::{
     BuildInfo, Comparison, Evidence, Failure, FailureKind, Finding, Rate, SideResult, Stage, Tensor, Trace, Variant,
@@ -94,7 +94,7 @@ fn every_variant_comes_back_from_the_folder_the_record_and_the_zip() {
     let bench = Bench::new();
     let mut minimal = case("one\r\n\0\n");
     minimal.b.text = Text::from(&b"\xe9 two"[..]);
-    minimal.b.route = Route::Redo { at: 2, count: 3 };
+    minimal.b.route = Pattern::Redo { at: 2, count: 3 }.into();
     minimal.b.prelude = vec![minimal.a.clone(), case("three").with_model(&Model::Generated(recipe(1))).a];
     let amplified = Some(evidence(minimal.with_text(&minimal.a.text, &"longer".into())));
     let original = Some(evidence(case("three").with_model(&Model::File(bench.model_file("mine.gguf", 2)))));

@@ -65,8 +65,9 @@ pub trait Engine {
     /// Runs the prelude and then the run. A text without a whole chunk gives no rows.
     fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop>;
 
-    /// Like `run`, and records every tensor of the run itself. `None` where the engine can't see them.
-    fn trace(&mut self, _run: &Run, _options: &RunOptions) -> Result<Option<(Scores, Graph)>, Stop> {
+    /// Like `run`, and records every tensor of the run itself, in the calls from a position on. `None` where the
+    /// engine can't see them.
+    fn trace(&mut self, _run: &Run, _options: &RunOptions, _from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
         Ok(None)
     }
 

@@ -41,6 +41,8 @@ static float shares[MAX_ITEMS];
 static struct llama_model_tensor_buft_override placements[MAX_ITEMS];
 static struct llama_model_kv_override metadata[MAX_ITEMS];
 static size_t n_devices, n_shares, n_placements, n_metadata;
+static uint8_t *saved_state;
+static size_t saved_bytes;
 static char complaint[512];
 static bool verbose;
 static void (*observer)(void *, const struct ggml_tensor *);
@@ -98,6 +100,8 @@ static void free_context(void) {
     llama_batch_free(batch);
     llama_free(context);
     context = NULL;
+    free(saved_state);
+    saved_state = NULL;
 }
 
 static void reset_context(void) {
@@ -355,15 +359,14 @@ static bool remove_from(int32_t sequence, int32_t from) {
 
 static void copy(int32_t from, int32_t to) { llama_memory_seq_cp(llama_get_memory(context), from, to, -1, -1); }
 
-static bool save_and_restore(int32_t from, int32_t to) {
-    size_t size = llama_state_seq_get_size(context, from);
-    uint8_t *state = malloc(size);
-    bool saved = state && llama_state_seq_get_data(context, state, size, from) > 0;
-    clear();
-    bool restored = saved && llama_state_seq_set_data(context, state, size, to) > 0;
-    free(state);
-    return restored;
+static bool save(int32_t sequence) {
+    free(saved_state);
+    saved_bytes = llama_state_seq_get_size(context, sequence);
+    saved_state = malloc(saved_bytes);
+    return saved_state && llama_state_seq_get_data(context, saved_state, saved_bytes, sequence) > 0;
 }
+
+static bool restore(int32_t sequence) { return llama_state_seq_set_data(context, saved_state, saved_bytes, sequence) > 0; }
 
 /* Learned absolute positions are part of the cached values, so no shift can be exact there. */
 static bool can_shift(void) {
@@ -377,7 +380,7 @@ static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get
     X(start) X(load_backends) X(llama_backend_init) X(device_at) X(llama_print_system_info)                           \
     X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
     X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
-    X(remove_from) X(copy) X(save_and_restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)       \
+    X(remove_from) X(copy) X(save) X(restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)        \
     X(ggml_backend_tensor_get)
 #define FIELD(name) __typeof__(name) *name##_;
 #define ADDRESS(name) name,

@@ -59,7 +59,8 @@ struct Table {
     logits: unsafe extern "C" fn(i32) -> *const f32,
     remove_from: unsafe extern "C" fn(i32, i32) -> bool,
     copy: unsafe extern "C" fn(i32, i32),
-    save_and_restore: unsafe extern "C" fn(i32, i32) -> bool,
+    save: unsafe extern "C" fn(i32) -> bool,
+    restore: unsafe extern "C" fn(i32) -> bool,
     can_shift: unsafe extern "C" fn() -> bool,
     shift: unsafe extern "C" fn(i32, i32),
     observe: unsafe extern "C" fn(Option<Observer>, *mut c_void),
@@ -332,8 +333,12 @@ impl Llama for Adapter {
         unsafe { (self.table.copy)(from, to) }
     }
 
-    fn save_and_restore(&mut self, from: i32, to: i32) -> Result<(), String> {
-        let restored = unsafe { (self.table.save_and_restore)(from, to) };
+    fn save(&mut self, sequence: i32) -> Result<(), String> {
+        if unsafe { (self.table.save)(sequence) } { Ok(()) } else { Err("llama.cpp didn't save the state".into()) }
+    }
+
+    fn restore(&mut self, sequence: i32) -> Result<(), String> {
+        let restored = unsafe { (self.table.restore)(sequence) };
         if restored { Ok(()) } else { Err("llama.cpp didn't restore the state that it saved".into()) }
     }
 

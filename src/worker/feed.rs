@@ -1,6 +1,8 @@
-//! Feeds a text's chunks to a context, by the plain route or another.
+//! Feeds a text's chunks to a context, as llama-perplexity does or by the steps of a route.
 
-use crate::case::{Batching, Route};
+use std::ops::Range;
+
+use crate::case::{Batching, Call, Content, Route, Sequences, Span, Step};
 
 /// One token of a decode call. The adapter reads this layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,13 +23,14 @@ pub trait Llama {
     /// Removes a sequence's positions from `from` on, and says whether decoding can go on from there.
     fn remove(&mut self, sequence: i32, from: i32) -> bool;
     fn copy(&mut self, from: i32, to: i32);
-    /// Saves one sequence, clears the memory, and restores what was saved as another.
-    fn save_and_restore(&mut self, from: i32, to: i32) -> Result<(), String>;
+    fn save(&mut self, sequence: i32) -> Result<(), String>;
+    /// Loads the state that was saved last.
+    fn restore(&mut self, sequence: i32) -> Result<(), String>;
     fn can_shift(&mut self) -> bool;
     fn shift(&mut self, sequence: i32, by: i32);
 }
 
-/// Receives each scored row once: its index among all the scored rows, its logits, and the token that came next.
+/// Receives each scored row, and again if a route goes back over it: its index among all the scored rows, its logits, and the token that came next.
 type Sink<'a> = dyn FnMut(usize, &[f32], i32) -> Result<(), String> + 'a;
 
 /// Decodes every chunk. Where the vocabulary adds a `bos`, it replaces each chunk's first token.
@@ -40,11 +43,14 @@ pub fn evaluate(
     sink: &mut Sink,
 ) -> Result<(), String> {
     let chunks = batching.chunks_in(tokens.len());
-    let together = if *route == Route::Plain { batching.sequences as usize } else { 1 };
+    let together = if route.is_plain() { batching.sequences as usize } else { 1 };
     let mut feeder = Feeder { llama, tokens, bos, batching, sink, entries: Vec::new(), scored: Vec::new() };
     for first in (0..chunks).step_by(together) {
         feeder.llama.clear();
-        feeder.travel(route, first..chunks.min(first + together))?;
+        match route.is_plain() {
+            true => feeder.feed_together(first..chunks.min(first + together))?,
+            false => feeder.take_steps(first, &route.steps)?,
+        }
     }
     Ok(())
 }
@@ -60,84 +66,45 @@ struct Feeder<'a, 'b> {
     scored: Vec<(usize, usize, u32)>,
 }
 
-/// A stretch of one chunk, and where in the context it goes.
-#[derive(Clone, Copy)]
-struct Stretch {
-    chunk: usize,
-    from: u32,
-    to: u32,
-    sequence: i32,
-    late: u32,
-    /// Tokens from the chunk's far end, which stand for a rejected draft or another user's text.
-    decoy: bool,
-    score: bool,
-}
-
 impl Feeder<'_, '_> {
-    fn travel(&mut self, route: &Route, group: std::ops::Range<usize>) -> Result<(), String> {
+    fn feed_together(&mut self, chunks: Range<usize>) -> Result<(), String> {
         let Batching { chunk: end, batch, .. } = self.batching;
-        let whole = Stretch { chunk: group.start, from: 0, to: end, sequence: 0, late: 0, decoy: false, score: true };
-        let part = |from: u32, to: u32| Stretch { from: from.min(end), to: to.min(end), ..whole };
-        let decoy = |from, to| Stretch { decoy: true, score: false, ..part(from, to) };
-        match *route {
-            Route::Plain => (0..end).step_by(batch as usize).try_for_each(|from| {
-                for (sequence, chunk) in (0..).zip(group.clone()) {
-                    self.add(Stretch { chunk, sequence, ..part(from, from + batch) });
-                }
-                self.decode()
-            }),
-            Route::Pieces { ref sizes } => self.feed(whole, sizes),
-            Route::Stepwise { at } => {
-                self.feed(part(0, at), &[batch])?;
-                self.feed(part(at, end), &[1])
+        (0..end).step_by(batch as usize).try_for_each(|from| {
+            for (sequence, chunk) in (0..).zip(chunks.clone()) {
+                let positions = from..end.min(from + batch);
+                self.add(chunk, Span { sequence, positions, start: 0, content: Content::Text });
             }
-            Route::Split { at } => {
-                self.feed(part(0, at), &[batch])?;
-                self.feed(part(at, end), &[batch])
-            }
-            Route::Redo { at, count } => {
-                self.feed(part(0, at), &[batch])?;
-                self.feed(decoy(at, at + count), &[batch])?;
-                if !self.llama.remove(0, at as i32) {
-                    self.llama.clear();
-                    self.feed(Stretch { score: false, ..part(0, at) }, &[batch])?;
-                }
-                self.feed(part(at, end), &[batch])
-            }
-            Route::Copy { at } | Route::Restore { at } => {
-                self.feed(part(0, at), &[batch])?;
-                match route {
-                    Route::Copy { .. } => self.llama.copy(0, 1),
-                    _ => self.llama.save_and_restore(0, 1)?,
-                }
-                self.feed(Stretch { sequence: 1, ..part(at, end) }, &[batch])
-            }
-            Route::Interleave { size, beside } => (0..end.div_ceil(size)).try_for_each(|call| {
-                let other = call.saturating_mul(beside).min(end);
-                self.add(Stretch { sequence: 1, ..decoy(other, other + beside) });
-                self.add(part(call * size, call * size + size));
-                self.decode()
-            }),
-            Route::Shift { at, by } => {
-                let late = if self.llama.can_shift() { by } else { 0 };
-                self.feed(Stretch { late, ..part(0, at) }, &[batch])?;
-                if late > 0 {
-                    self.llama.shift(0, -(late as i32));
-                }
-                self.feed(part(at, end), &[batch])
-            }
-        }
+            self.decode()
+        })
     }
 
-    fn feed(&mut self, mut rest: Stretch, sizes: &[u32]) -> Result<(), String> {
-        for size in sizes.iter().cycle() {
-            if rest.from == rest.to {
-                break;
+    fn take_steps(&mut self, chunk: usize, steps: &[Step]) -> Result<(), String> {
+        let mut sequences = Sequences::new(self.batching, self.llama.can_shift());
+        steps.iter().try_for_each(|step| {
+            let calls = sequences.apply(step).ok_or_else(|| format!("the step \"{step}\" is illegal here"))?;
+            self.make_calls(chunk, calls, &sequences)
+        })
+    }
+
+    /// `sequences` is what the context should hold afterwards.
+    fn make_calls(&mut self, chunk: usize, calls: Vec<Call>, sequences: &Sequences) -> Result<(), String> {
+        for call in calls {
+            match call {
+                Call::Decode(spans) => {
+                    spans.into_iter().for_each(|span| self.add(chunk, span));
+                    self.decode()?;
+                }
+                Call::Remove { sequence, from } => {
+                    if !self.llama.remove(sequence as i32, from as i32) {
+                        self.make_calls(chunk, sequences.refill(), sequences)?;
+                    }
+                }
+                Call::Copy { from, to } => self.llama.copy(from as i32, to as i32),
+                Call::Save { sequence } => self.llama.save(sequence as i32)?,
+                Call::Clear => self.llama.clear(),
+                Call::Restore { sequence } => self.llama.restore(sequence as i32)?,
+                Call::Shift { sequence, by } => self.llama.shift(sequence as i32, by),
             }
-            let to = rest.to.min(rest.from + size);
-            self.add(Stretch { to, ..rest });
-            self.decode()?;
-            rest.from = to;
         }
         Ok(())
     }
@@ -147,18 +114,18 @@ impl Feeder<'_, '_> {
         self.bos.filter(|_| position == 0).unwrap_or(own)
     }
 
-    fn add(&mut self, stretch: Stretch) {
-        let last = self.batching.chunk - 1;
-        for position in stretch.from..stretch.to {
+    fn add(&mut self, chunk: usize, Span { sequence, positions, start, content }: Span) {
+        let (last, is_draft) = (self.batching.chunk - 1, content == Content::Draft);
+        for position in positions {
             // The stock tool asks for the last position's logits too, and the shape of a batch changes its bits.
-            let wants_logits = !stretch.decoy && position >= self.batching.first_scored();
-            if wants_logits && stretch.score && position < last {
-                self.scored.push((self.entries.len(), stretch.chunk, position));
+            let wants_logits = !is_draft && position >= self.batching.first_scored();
+            if wants_logits && content == Content::Text && position < last {
+                self.scored.push((self.entries.len(), chunk, position));
             }
             self.entries.push(Entry {
-                token: self.token(stretch.chunk, if stretch.decoy { last - position } else { position }),
-                position: (position + stretch.late) as i32,
-                sequence: stretch.sequence,
+                token: self.token(chunk, if is_draft { last - position } else { position }),
+                position: (start + position) as i32,
+                sequence: sequence as i32,
                 wants_logits,
             });
         }
@@ -182,14 +149,17 @@ impl Feeder<'_, '_> {
 mod tests {
     use std::collections::BTreeMap;
 
+    use proptest::prelude::*;
+
     use super::*;
-    use crate::case::{Knob, Knobs};
+    use crate::case::{Draft, Knob, Knobs, Pattern};
 
     /// A model whose logits are the tokens and positions that its sequence holds.
     #[derive(Default)]
     struct Echo {
         memory: BTreeMap<i32, Vec<(i32, i32)>>,
         rows: Vec<Vec<f32>>,
+        saved: Vec<(i32, i32)>,
         refuses: bool,
         calls: Vec<usize>,
     }
@@ -224,8 +194,13 @@ mod tests {
             self.memory.insert(to, self.memory[&from].clone());
         }
 
-        fn save_and_restore(&mut self, from: i32, to: i32) -> Result<(), String> {
-            self.memory = [(to, self.memory[&from].clone())].into();
+        fn save(&mut self, sequence: i32) -> Result<(), String> {
+            self.saved = self.memory[&sequence].clone();
+            Ok(())
+        }
+
+        fn restore(&mut self, sequence: i32) -> Result<(), String> {
+            self.memory.insert(sequence, self.saved.clone());
             Ok(())
         }
 
@@ -239,12 +214,16 @@ mod tests {
         }
     }
 
+    fn batching(batch: u32) -> Batching {
+        Knobs::default().with(Knob::Chunk, 9).with(Knob::Batch, batch).batching()
+    }
+
     fn rows(echo: &mut Echo, batch: u32, route: &Route) -> BTreeMap<usize, (Vec<f32>, i32)> {
-        let batching = Knobs::default().with(Knob::Chunk, 9).with(Knob::Batch, batch).batching();
         let tokens: Vec<i32> = (1..=30).collect();
         let mut rows = BTreeMap::new();
-        evaluate(echo, &tokens, Some(77), batching, route, &mut |row, logits, next| {
-            assert!(rows.insert(row, (logits.to_vec(), next)).is_none(), "row {row} came twice");
+        evaluate(echo, &tokens, Some(77), batching(batch), route, &mut |row, logits, next| {
+            let earlier = rows.insert(row, (logits.to_vec(), next));
+            assert!(earlier.is_none_or(|earlier| earlier == rows[&row]), "row {row} changed");
             Ok(())
         })
         .unwrap();
@@ -254,32 +233,57 @@ mod tests {
     #[test]
     fn the_second_half_of_each_whole_chunk_is_scored_after_a_bos() {
         let mut echo = Echo::default();
-        let rows = rows(&mut echo, 20, &Route::Plain);
+        let rows = rows(&mut echo, 20, &Route::default());
         assert_eq!(echo.calls, [18, 9]);
         assert_eq!(rows.len(), 3 * 4);
         assert_eq!(rows[&4], (vec![7704.0, 1103.0, 1202.0, 1301.0, 1400.0], 15));
     }
 
+    fn assert_gives_the_plain_answer(route: &Route) {
+        assert!(route.fits(batching(4)), "{route}");
+        for refuses in [false, true] {
+            let mut echo = Echo { refuses, ..Echo::default() };
+            assert_eq!(rows(&mut echo, 4, route), rows(&mut Echo::default(), 9, &Route::default()), "{route}");
+            assert!(echo.calls.iter().all(|size| (1..=4).contains(size)), "{route}");
+        }
+    }
+
     #[test]
-    fn every_route_gives_the_plain_answer_whether_or_not_llama_cpp_refuses() {
-        let plain = rows(&mut Echo::default(), 9, &Route::Plain);
-        for at in 1..9 {
-            let routes = [
-                Route::Plain,
-                Route::Pieces { sizes: vec![1, 3, 2] },
-                Route::Stepwise { at },
-                Route::Split { at },
-                Route::Redo { at, count: 9 - at },
-                Route::Copy { at },
-                Route::Restore { at },
-                Route::Interleave { size: 1 + at % 2, beside: 2 },
-                Route::Shift { at, by: 5 },
-            ];
-            for (route, refuses) in routes.iter().flat_map(|route| [(route, false), (route, true)]) {
-                let mut echo = Echo { refuses, ..Echo::default() };
-                assert_eq!(rows(&mut echo, 4, route), plain, "{route}");
-                assert!(echo.calls.iter().all(|size| (1..=4).contains(size)), "{route}");
-            }
+    fn every_named_route_gives_the_plain_answer_whether_or_not_llama_cpp_refuses() {
+        (1..9).flat_map(Pattern::examples).for_each(|pattern| assert_gives_the_plain_answer(&pattern.into()));
+    }
+
+    fn any_step() -> impl Strategy<Value = Step> {
+        (0..8, 0..3u32, 0..3u32, 0..10u32, 1..4u32).prop_map(|(kind, sequence, other, position, tokens)| match kind {
+            0 => Step::decode(sequence, Some(position)),
+            1 => Step::Decode {
+                sequence,
+                to: Some(position),
+                calls: vec![1],
+                beside: Some(Draft { sequence: other, tokens }),
+            },
+            2 => Step::Draft(Draft { sequence, tokens }),
+            3 => Step::Remove { sequence, from: (other > 0).then_some(position) },
+            4 => Step::Copy { from: sequence, to: other },
+            5 if position == 0 => Step::Clear,
+            5 => Step::Save { sequence },
+            6 => Step::Restore { sequence },
+            _ => Step::Shift { sequence, to: position },
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_properties(512))]
+
+        #[test]
+        fn any_legal_steps_give_the_plain_answer_and_survive_their_json(mut steps in proptest::collection::vec(any_step(), 0..40)) {
+            let mut sequences = Sequences::new(batching(4), true);
+            let to_the_end = [Step::Remove { sequence: 0, from: None }, Step::decode(0, None)];
+            steps.extend(to_the_end);
+            steps.retain(|step| sequences.clone().apply(step).is_some() && sequences.apply(step).is_some());
+            let route = Route { steps };
+            assert_gives_the_plain_answer(&route);
+            prop_assert_eq!(serde_json::from_value::<Route>(serde_json::to_value(&route).unwrap()).unwrap(), route);
         }
     }
 }

@@ -48,8 +48,8 @@ pub enum Request {
         batching: Batching,
         route: Route,
         keep: KeptRows,
-        /// Needs a context that was opened with the setting `trace`.
-        traced: bool,
+        /// The position from which tensors are recorded. It needs a context that was opened with the setting `trace`.
+        traced_from: Option<u32>,
     },
 }
 

@@ -82,11 +82,13 @@ impl Worker {
                 Ok(()) if adapter.open_context() => Response::Done,
                 Ok(()) => Response::Refused("llama.cpp gave up".into()),
             },
-            Request::Evaluate { batching, route, keep, traced } => self.evaluate(batching, &route, &keep, traced),
+            Request::Evaluate { batching, route, keep, traced_from } => {
+                self.evaluate(batching, &route, &keep, traced_from)
+            }
         }
     }
 
-    fn evaluate(&mut self, batching: Batching, route: &Route, keep: &KeptRows, traced: bool) -> Response {
+    fn evaluate(&mut self, batching: Batching, route: &Route, keep: &KeptRows, traced_from: Option<u32>) -> Response {
         let (vocabulary, bos) = (self.adapter.vocabulary_size(), self.adapter.added_bos());
         let count = batching.chunks_in(self.tokens.len()) * batching.scored_per_chunk() as usize;
         let mut rows = vec![RowScore::default(); count];
@@ -103,8 +105,8 @@ impl Worker {
                 Ok(())
             })
         };
-        let (fed, graph) = if traced {
-            let mut llama = Traced::new(&mut self.adapter, route);
+        let (fed, graph) = if let Some(from) = traced_from {
+            let mut llama = Traced::new(&mut self.adapter, from);
             (feed(&mut llama), Some(llama.finish()))
         } else {
             (feed(&mut self.adapter), None)

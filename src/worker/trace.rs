@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use super::binding::{Adapter, TensorRef};
 use super::feed::{Entry, Llama};
 
-use crate::case::{Route, fingerprint};
+use crate::case::fingerprint;
 use crate::result::{Graph, Node, NodeId, Sketch, is_view};
 
 /// llama.cpp's name for the logits, which are the last node of a pass.
@@ -181,13 +181,8 @@ pub struct Traced<'a> {
 }
 
 impl<'a> Traced<'a> {
-    /// A route with a cache operation and its reference do the same work only after that operation.
-    pub fn new(adapter: &'a mut Adapter, route: &Route) -> Traced<'a> {
-        let from = match (route, route.reference()) {
-            (&Route::Split { at }, _) | (_, Route::Split { at }) => at as i32,
-            _ => 0,
-        };
-        Traced { adapter, from, recorder: Recorder::default(), kept: Graph::default() }
+    pub fn new(adapter: &'a mut Adapter, from: u32) -> Traced<'a> {
+        Traced { adapter, from: from as i32, recorder: Recorder::default(), kept: Graph::default() }
     }
 
     pub fn finish(mut self) -> Graph {
@@ -223,8 +218,12 @@ impl Llama for Traced<'_> {
         self.adapter.copy(from, to);
     }
 
-    fn save_and_restore(&mut self, from: i32, to: i32) -> Result<(), String> {
-        self.adapter.save_and_restore(from, to)
+    fn save(&mut self, sequence: i32) -> Result<(), String> {
+        self.adapter.save(sequence)
+    }
+
+    fn restore(&mut self, sequence: i32) -> Result<(), String> {
+        self.adapter.restore(sequence)
     }
 
     fn can_shift(&mut self) -> bool {

@@ -1,6 +1,5 @@
 {% set compares = fault.symptom in ["bits", "divergence"] %}
-{% set decoys = "redo" in routes or "interleave" in routes %}
-{% set feeds = routes|reject("in", ["plain", "pieces", "interleave"])|list %}
+{% set decoys = "decoy" in helpers %}
 {% set places = "override-tensor" in knobs or "cpu-moe" in knobs or "n-cpu-moe" in knobs %}
 /* Shows a `{{ fault.verdict }}` finding of pplfuzz's through llama.h alone. side_a() and side_b() are the two set-ups.
  *
@@ -110,13 +109,20 @@ static struct llama_context *context;
 static struct llama_batch batch;
 static int chunk_size;
 static long rows[{{ largest_batch }}]; /* where each token of the batch has its logits saved, or -1 */
-{% if has_prelude or "redo" in routes %}
-static bool saving = {{ "false" if has_prelude else "true" }};
+{% if has_prelude %}
+static bool saving;
+{% endif %}
+{% if "repeated" in helpers %}
+static bool repeated; /* these logits have been saved already */
+{% endif %}
+{% if "state" in helpers %}
+static uint8_t *state;
+static size_t state_size;
 {% endif %}
 {% if decoys %}
 static bool decoy; /* feed other tokens, from the chunk's far end, and ask for no logits */
 {% endif %}
-{% if "shift" in routes %}
+{% if "late" in helpers %}
 static int late; /* added to each position */
 {% endif %}
 
@@ -146,17 +152,17 @@ static void cut_into_chunks(int size, int at_most) {
 }
 
 /* Adds a chunk's positions, from `from` up to `to`, to the batch. */
-static void add(int chunk, int from, int to, llama_seq_id sequence) {
+static void add(int chunk, long from, long to, llama_seq_id sequence) {
     const struct llama_vocab *vocab = llama_model_get_vocab(model);
-    for (int position = from; position < to && position < chunk_size; position++) {
+    for (long position = from; position < to && position < chunk_size; position++) {
         int i = batch.n_tokens++, source = {{ "decoy ? chunk_size - 1 - position : position" if decoys else "position" }};
         bool bos = source == 0 && llama_vocab_get_add_bos(vocab);
         batch.token[i] = bos ? llama_vocab_bos(vocab) : tokens[chunk * chunk_size + source];
-        batch.pos[i] = position{{ " + late" if "shift" in routes else "" }};
+        batch.pos[i] = position{{ " + late" if "late" in helpers else "" }};
         batch.n_seq_id[i] = 1;
         batch.seq_id[i][0] = sequence;
         batch.logits[i] = {{ "!decoy && " if decoys else "" }}position >= chunk_size / 2;
-        bool scored = {{ "saving && " if has_prelude or "redo" in routes else "" }}batch.logits[i] && position < chunk_size - 1;
+        bool scored = {{ "saving && " if has_prelude else "" }}{{ "!repeated && " if "repeated" in helpers else "" }}batch.logits[i] && position < chunk_size - 1;
         rows[i] = scored ? (long)chunk * SCORED + position - CHUNK / 2 : -1;
     }
 }
@@ -172,7 +178,7 @@ static void decode(void) {
     }
     batch.n_tokens = 0;
 }
-{% if feeds %}
+{% if "feed" in helpers %}
 
 /* Decodes those positions in calls of at most `size` tokens. */
 static void feed(int chunk, int from, int to, llama_seq_id sequence, int size) {
@@ -182,86 +188,24 @@ static void feed(int chunk, int from, int to, llama_seq_id sequence, int size) {
     }
 }
 {% endif %}
+{% if "remove_from" in helpers %}
+
+/* llama.cpp may refuse, and a window cache may have recycled cells that are needed again. */
+static bool remove_from(llama_seq_id sequence, int from) {
+    if (!llama_memory_seq_rm(llama_get_memory(context), sequence, from, -1)) return false;
+    int window = llama_model_n_swa(model), oldest = llama_memory_seq_pos_min(llama_get_memory(context), sequence);
+    return window <= 0 || (oldest >= 0 && oldest <= (from > window ? from - window : 0));
+}
 {% endif %}
-{% macro travel(step) %}
-{% set route, end, size = step.route, step.batching.chunk, step.batching.batch %}
-{% set together = step.batching.sequences if route == "plain" else 1 %}
-    for (int chunk = 0; chunk < header.n_chunks; {{ "chunk++" if together == 1 else "chunk += " ~ together }}) {{ "{" }}{{ "" if route == "plain" else " /* " ~ step.about_route ~ " */" }}
-        llama_memory_t memory = llama_get_memory(context);
-        llama_memory_clear(memory, true);
-{% if route == "plain" and together > 1 %}
-        for (int i = 0; i < {{ together }} && chunk + i < header.n_chunks; i++) add(chunk + i, 0, {{ end }}, i);
-        decode();
-{% elif route == "plain" and size >= end %}
-        add(chunk, 0, {{ end }}, 0);
-        decode();
-{% elif route == "plain" %}
-        for (int from = 0; from < {{ end }}; from += {{ size }}) {
-            add(chunk, from, from + {{ size }}, 0);
-            decode();
-        }
-{% elif "pieces" in route %}
-        const int sizes[] = {{ "{" }}{{ route.pieces.sizes|join(", ") }}};
-        for (int from = 0, call = 0; from < {{ end }}; from += sizes[call], call = (call + 1) % {{ route.pieces.sizes|length }}) {
-            add(chunk, from, from + sizes[call], 0);
-            decode();
-        }
-{% elif "stepwise" in route %}
-        feed(chunk, 0, {{ route.stepwise.at }}, 0, {{ size }});
-        feed(chunk, {{ route.stepwise.at }}, {{ end }}, 0, 1);
-{% elif "split" in route %}
-        feed(chunk, 0, {{ route.split.at }}, 0, {{ size }});
-        feed(chunk, {{ route.split.at }}, {{ end }}, 0, {{ size }});
-{% elif "redo" in route %}
-{% set at = route.redo.at %}
-        feed(chunk, 0, {{ at }}, 0, {{ size }});
-        decoy = true;
-        feed(chunk, {{ at }}, {{ at + route.redo.count }}, 0, {{ size }});
-        decoy = false;
-        bool removed = llama_memory_seq_rm(memory, 0, {{ at }}, -1);
-        /* llama.cpp may refuse, and a window cache may have recycled cells that are needed again. */
-        int window = llama_model_n_swa(model), oldest = removed ? llama_memory_seq_pos_min(memory, 0) : -1;
-        if (!removed || (window > 0 && (oldest < 0 || oldest > ({{ at }} > window ? {{ at }} - window : 0)))) {
-            bool was_saving = saving;
-            llama_memory_clear(memory, true);
-            saving = false;
-            feed(chunk, 0, {{ at }}, 0, {{ size }});
-            saving = was_saving;
-        }
-        feed(chunk, {{ at }}, {{ end }}, 0, {{ size }});
-{% elif "copy" in route %}
-        feed(chunk, 0, {{ route.copy.at }}, 0, {{ size }});
-        llama_memory_seq_cp(memory, 0, 1, -1, -1);
-        feed(chunk, {{ route.copy.at }}, {{ end }}, 1, {{ size }});
-{% elif "restore" in route %}
-        feed(chunk, 0, {{ route.restore.at }}, 0, {{ size }});
-        size_t size = llama_state_seq_get_size(context, 0);
-        uint8_t *state = malloc(size);
-        if (!llama_state_seq_get_data(context, state, size, 0)) stop(REFUSED, "llama_state_seq_get_data failed");
-        llama_memory_clear(memory, true);
-        if (!llama_state_seq_set_data(context, state, size, 1)) stop(REFUSED, "llama_state_seq_set_data failed");
-        free(state);
-        feed(chunk, {{ route.restore.at }}, {{ end }}, 1, {{ size }});
-{% elif "interleave" in route %}
-{% set own, beside = route.interleave.size, route.interleave.beside %}
-        for (int from = 0, other = 0; from < {{ end }}; from += {{ own }}, other += other < {{ end }} ? {{ beside }} : 0) {
-            decoy = true;
-            add(chunk, other, other + {{ beside }}, 1);
-            decoy = false;
-            add(chunk, from, from + {{ own }}, 0);
-            decode();
-        }
-{% else %}
-        /* Learned absolute positions are part of the cached values, so no shift can be exact there. */
-        bool relative = llama_model_rope_type(model) != LLAMA_ROPE_TYPE_NONE || llama_model_is_recurrent(model);
-        late = llama_memory_can_shift(memory) && relative ? {{ route.shift.by }} : 0;
-        feed(chunk, 0, {{ route.shift.at }}, 0, {{ size }});
-        if (late) llama_memory_seq_add(memory, 0, -1, -1, -late);
-        late = 0;
-        feed(chunk, {{ route.shift.at }}, {{ end }}, 0, {{ size }});
+{% if "late" in helpers %}
+
+/* Learned absolute positions are part of the cached values, so no shift can be exact there. */
+static bool can_shift(void) {
+    bool relative = llama_model_rope_type(model) != LLAMA_ROPE_TYPE_NONE || llama_model_is_recurrent(model);
+    return relative && llama_memory_can_shift(llama_get_memory(context));
+}
 {% endif %}
-    }
-{%- endmacro %}
+{% endif %}
 {% for side in sides %}
 
 static void side_{{ side.name }}(void) {
@@ -295,7 +239,13 @@ static void side_{{ side.name }}(void) {
 {% endfor %}
     open_context(c);
 {% endif %}
-{{ travel(step) }}
+    for (int chunk = 0; chunk < header.n_chunks; chunk += {{ step.together }}) { /* {{ step.about_route }} */
+        llama_memory_t memory = llama_get_memory(context);
+        llama_memory_clear(memory, true);
+{% for line in step.statements %}
+        {{ line }}
+{% endfor %}
+    }
 {% endif %}
 {% endfor %}
 }

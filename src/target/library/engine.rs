@@ -29,7 +29,7 @@ enum Tracing {
     Off,
     /// The context has the callback, so that a traced run can go on in it.
     Ready,
-    On,
+    From(u32),
 }
 
 type Outcome = (Scores, Option<Graph>);
@@ -170,8 +170,8 @@ impl LibraryEngine {
             return Ok((scores, None));
         }
         let usual = cost::seconds(run, &self.library.launcher.setup.models.facts(&run.model)?, chunks);
-        let traced = tracing == Tracing::On;
-        let usual = if traced { usual * TRACING_SLOWDOWN } else { usual };
+        let traced_from = if let Tracing::From(position) = tracing { Some(position) } else { None };
+        let usual = if traced_from.is_some() { usual * TRACING_SLOWDOWN } else { usual };
         let mut settings = context_settings(run);
         settings.extend((tracing != Tracing::Off).then(|| ("trace".into(), "on".into())));
         if options.fresh_context || self.workers[0].context.as_ref() != Some(&settings) {
@@ -179,7 +179,7 @@ impl LibraryEngine {
             self.workers[0].context = Some(settings);
             self.workers[0].contexts += 1;
         }
-        let request = Request::Evaluate { batching, route: run.route.clone(), keep: options.keep.clone(), traced };
+        let request = Request::Evaluate { batching, route: run.route.clone(), keep: options.keep.clone(), traced_from };
         let start = Instant::now();
         // The last tokens, with the longest cache and all the logits, cost most.
         let part =
@@ -227,8 +227,8 @@ impl Engine for LibraryEngine {
         Ok(self.run_in_order(run, options, Tracing::Off)?.0)
     }
 
-    fn trace(&mut self, run: &Run, options: &RunOptions) -> Result<Option<(Scores, Graph)>, Stop> {
-        let (scores, graph) = self.run_in_order(run, options, Tracing::On)?;
+    fn trace(&mut self, run: &Run, options: &RunOptions, from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
+        let (scores, graph) = self.run_in_order(run, options, Tracing::From(from))?;
         Ok(graph.map(|graph| (scores, graph)))
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::output::{self, Printed, Saved};
 use super::process::{Ended, Process};
 use super::program::{SAVE_FLAG, Tool};
-use crate::case::{Knob, Model, Route, Run, Scope, Side, Text, cost};
+use crate::case::{Knob, Model, Run, Scope, Side, Text, cost};
 use crate::result::{KeptRows, Logits, RowScore, Scores, Stage, Stop, Tokens, little_endian};
 use crate::sys::host;
 use crate::sys::terminal::note;
@@ -251,7 +251,7 @@ impl Engine for ToolEngine {
     }
 
     fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
-        if run.route != Route::Plain || !run.prelude.is_empty() {
+        if !run.route.is_plain() || !run.prelude.is_empty() {
             return Err(Stop::unsupported(
                 Stage::Load,
                 "llama-perplexity can't take a route or a prelude; that needs the library engine",
