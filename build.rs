@@ -1,25 +1,32 @@
 //! Compiles the adapter against the built-in llama.cpp's headers.
 
 #[cfg(feature = "builtin")]
-#[path = "src/worker/probes.rs"]
-mod probes;
+#[path = "src/worker/adapter_source.rs"]
+mod adapter_source;
+
+/// The knob table, of which the adapter needs only a part.
+#[cfg(feature = "builtin")]
+#[path = "src/case"]
+#[allow(dead_code)]
+mod case {
+    mod knob_table;
+    mod limits;
+    pub use knob_table::*;
+}
 
 fn main() {
     println!("cargo::rerun-if-changed=src/worker/adapter.c");
     #[cfg(feature = "builtin")]
     {
-        let root = std::env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 says where it installed llama.cpp");
-        let include = std::path::Path::new(&root).join("include");
-        let header = std::fs::read_to_string(include.join("llama.h")).expect("llama-cpp-sys-2 installs llama.h");
+        use std::path::PathBuf;
+
+        let folder = |variable| PathBuf::from(std::env::var_os(variable).expect("cargo and llama-cpp-sys-2 set these"));
+        let (include, source) = (folder("DEP_LLAMA_ROOT").join("include"), folder("OUT_DIR").join("adapter.c"));
+        let read = |name| std::fs::read_to_string(include.join(name)).expect("llama-cpp-sys-2 installs its headers");
+        let headers = ["llama.h", "ggml.h"].map(read).concat();
+        std::fs::write(&source, adapter_source::for_headers(&headers)).expect("room for the adapter's source");
         // The tests compile each kind of repro.c against these.
         println!("cargo::rustc-env=PPLFUZZ_BUILTIN_HEADERS={}", include.display());
-        let mut compiler = cc::Build::new();
-        for name in probes::supported_macros(include_str!("src/worker/adapter.c"), &header) {
-            compiler.define(name, None);
-        }
-        for flag in probes::COMPILER_FLAGS {
-            compiler.flag(flag);
-        }
-        compiler.file("src/worker/adapter.c").include(include).compile("pplfuzz_adapter");
+        cc::Build::new().file(source).include(include).flags(adapter_source::COMPILER_FLAGS).compile("pplfuzz_adapter");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::knob::{Kind, Knob, Scope};
+use super::knob_table::{Kind, Knob, Scope};
 
 /// Canonical values of the knobs that are set. Any other knob has llama-perplexity's default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

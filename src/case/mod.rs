@@ -3,6 +3,7 @@
 pub mod cost;
 mod inert;
 mod knob;
+mod knob_table;
 mod knobs;
 pub mod limits;
 mod pattern;
@@ -20,10 +21,10 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 
-pub use knob::{Draw, Kind, Knob, Scope};
+pub use knob_table::{Conversion, Draw, Kind, Knob, Scope};
 pub use knobs::{Batching, Knobs};
 pub use pattern::Pattern;
-pub use relation::{Expect, Relation};
+pub use relation::{Expect, Needs, Relation, Together};
 pub use route::Route;
 pub use sequences::{Call, Content, MAX_SHIFTED_POSITION, Sequences, Span, row_names};
 pub use side::{ParsedSide, Side, is_variable_name, quote};

@@ -1,13 +1,13 @@
 //! The relation table: what two runs differ in, and how alike they should be.
 //!
-//! All relations compare the same positions: the scored ones up to which both runs' chunks hold the same tokens.
+//! All relations compare the same positions: the scored ones that should have seen the same tokens.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::knob::Knob;
+use super::knob_table::Knob;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -24,8 +24,62 @@ impl fmt::Display for Expect {
     }
 }
 
+/// What a relation needs of a build, beyond its knobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    Nothing,
+    Device,
+    TwoDevices,
+    Preludes,
+    /// Side B takes a route, and side A its reference.
+    Routes,
+}
+
+/// How many chunks a relation's cases decode together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Together {
+    Any,
+    One,
+    Several,
+}
+
+#[derive(Debug)]
+pub struct RelationSpec {
+    pub expect: Expect,
+    /// The knobs that it may vary.
+    pub knobs: &'static [Knob],
+    pub needs: Needs,
+    pub together: Together,
+    /// How often it is drawn. Some set nearly all of a build's work against other code or another past, and the rest
+    /// one feature.
+    pub weight: f64,
+    pub help: &'static str,
+}
+
+const fn relation(expect: Expect, knobs: &'static [Knob], help: &'static str) -> RelationSpec {
+    RelationSpec { expect, knobs, needs: Needs::Nothing, together: Together::Any, weight: 1.0, help }
+}
+
+const fn route(help: &'static str) -> RelationSpec {
+    relation(Expect::Close, &[], help).needs(Needs::Routes).together(Together::One)
+}
+
+impl RelationSpec {
+    const fn needs(self, needs: Needs) -> RelationSpec {
+        RelationSpec { needs, ..self }
+    }
+
+    const fn together(self, together: Together) -> RelationSpec {
+        RelationSpec { together, ..self }
+    }
+
+    const fn weight(self, weight: f64) -> RelationSpec {
+        RelationSpec { weight, ..self }
+    }
+}
+
 macro_rules! relations {
-    ($($relation:ident $name:literal $expect:ident [$($knob:ident)*] $help:literal)*) => {
+    ($($relation:ident $name:literal = $spec:expr;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         pub enum Relation { $(#[serde(rename = $name)] $relation),* }
 
@@ -35,62 +89,80 @@ macro_rules! relations {
             pub fn name(self) -> &'static str {
                 match self { $(Relation::$relation => $name),* }
             }
-
-            pub fn expect(self) -> Expect {
-                match self { $(Relation::$relation => Expect::$expect),* }
-            }
-
-            /// The knobs that it may vary.
-            pub fn knobs(self) -> &'static [Knob] {
-                match self { $(Relation::$relation => &[$(Knob::$knob),*]),* }
-            }
-
-            pub fn help(self) -> &'static str {
-                match self { $(Relation::$relation => $help),* }
-            }
         }
+
+        static TABLE: &[RelationSpec] = {
+            use Expect::{Close, Identical};
+            use Knob::*;
+            use Needs::{Device, Preludes, TwoDevices};
+            use Together::{One, Several};
+            &[$($spec),*]
+        };
     };
 }
 
 relations! {
-    Given "given" Identical [] "the two sides that `--a` and `--b` name"
-    Repeat "repeat" Identical [] "the same side again, in another process"
-    History "history" Identical [] "a fresh context against one that has been used and cleared"
-    Future "future" Identical [] "only tokens after some position change"
-    Neighbour "neighbour" Identical [] "only the other sequences' text changes"
-    Sync "sync" Identical [Batch] "one large batch against one decode call a ubatch"
-    Threads "threads" Identical [Threads BatchThreads] "the number of threads"
-    Ubatch "ubatch" Close [Ubatch] "the ubatch size"
-    Sequences "sequences" Close [Batch] "the number of chunks decoded together"
-    FlashAttention "flash-attention" Close [FlashAttention] "flash attention off and on"
-    CacheType "cache-type" Close [CacheK CacheV] "the types of the K and V caches"
-    UnifiedCache "unified-cache" Close [UnifiedCache] "a cache for each sequence against one for all"
-    FullWindow "full-window" Close [FullWindow] "the small sliding-window cache against the full one"
-    Repack "repack" Close [NoRepack] "repacked weights against the file's layout"
-    Fusion "fusion" Close [NoCpuFusion NoCudaFusion NoVulkanFusion NoMetalFusion] "fused operations off and on"
-    GraphReuse "graph-reuse" Close [NoGraphReuse] "graph reuse off and on"
-    CudaGraphs "cuda-graphs" Close [NoCudaGraphs] "CUDA graphs off and on"
-    Device "device" Close [Devices] "a device against the CPU"
-    Offload "offload" Close [GpuLayers NoCacheOffload NoOpOffload NoHost] "all of the work on a device against some"
-    Split "split" Close [TensorSplit SplitMode MainGpu] "how the model is spread over devices"
-    Override "override" Close [OverrideTensor CpuExperts CpuExpertLayers] "some tensors moved elsewhere"
-    Irregular "irregular" Close [] "irregular batch sizes against even ones"
-    Stepwise "stepwise" Close [] "token by token after a prompt, against one batch"
-    Redo "redo" Close [] "decode, remove and decode again"
-    Copy "copy" Close [] "go on in a copy of the sequence"
-    Restore "restore" Close [] "go on after saving and restoring the sequence's state"
-    Interleave "interleave" Close [] "share each call with another sequence"
-    Shift "shift" Close [] "decode at later positions, then shift back"
+    Given "given" = relation(Identical, &[], "the two sides that `--a` and `--b` name");
+    Repeat "repeat" = relation(Identical, &[], "the same side again, in another process");
+    History "history" =
+        relation(Identical, &[], "a fresh context against one that has been used and cleared").needs(Preludes).weight(2.0);
+    Future "future" = relation(Identical, &[], "only tokens after some position change");
+    Neighbour "neighbour" = relation(Identical, &[], "only the other sequences' text changes").together(Several);
+    Sync "sync" = relation(Identical, &[Batch], "one large batch against one decode call a ubatch").together(One);
+    Threads "threads" = relation(Identical, &[Threads, BatchThreads], "the number of threads").weight(3.0);
+    Ubatch "ubatch" = relation(Close, &[Ubatch], "the ubatch size").weight(3.0);
+    Sequences "sequences" = relation(Close, &[Batch], "the number of chunks decoded together").together(Several);
+    FlashAttention "flash-attention" = relation(Close, &[FlashAttention], "flash attention off and on");
+    CacheType "cache-type" = relation(Close, &[CacheK, CacheV], "the types of the K and V caches");
+    UnifiedCache "unified-cache" =
+        relation(Close, &[UnifiedCache], "a cache for each sequence against one for all").together(Several);
+    FullWindow "full-window" = relation(Close, &[FullWindow], "the small sliding-window cache against the full one");
+    Repack "repack" = relation(Close, &[NoRepack], "repacked weights against the file's layout");
+    Fusion "fusion" =
+        relation(Close, &[NoCpuFusion, NoCudaFusion, NoVulkanFusion, NoMetalFusion], "fused operations off and on");
+    GraphReuse "graph-reuse" = relation(Close, &[NoGraphReuse], "graph reuse off and on");
+    CudaGraphs "cuda-graphs" = relation(Close, &[NoCudaGraphs], "CUDA graphs off and on").needs(Device).weight(2.0);
+    Device "device" = relation(Close, &[Devices], "a device against the CPU").needs(Device).weight(3.0);
+    Offload "offload" =
+        relation(Close, &[GpuLayers, NoCacheOffload, NoOpOffload, NoHost], "all of the work on a device against some")
+            .needs(Device);
+    Split "split" =
+        relation(Close, &[TensorSplit, SplitMode, MainGpu], "how the model is spread over devices").needs(TwoDevices);
+    Override "override" =
+        relation(Close, &[OverrideTensor, CpuExperts, CpuExpertLayers], "some tensors moved elsewhere").needs(Device);
+    Irregular "irregular" = route("irregular batch sizes against even ones");
+    Stepwise "stepwise" = route("token by token after a prompt, against one batch");
+    Redo "redo" = route("decode, remove and decode again");
+    Copy "copy" = route("go on in a copy of the sequence");
+    Restore "restore" = route("go on after saving and restoring the sequence's state");
+    Interleave "interleave" = route("share each call with another sequence");
+    Shift "shift" = route("decode at later positions, then shift back");
 }
 
 impl Relation {
+    pub fn spec(self) -> &'static RelationSpec {
+        &TABLE[self as usize]
+    }
+
+    pub fn expect(self) -> Expect {
+        self.spec().expect
+    }
+
+    pub fn knobs(self) -> &'static [Knob] {
+        self.spec().knobs
+    }
+
+    pub fn help(self) -> &'static str {
+        self.spec().help
+    }
+
     /// The relations that derive side B from side A.
     pub fn derived() -> &'static [Relation] {
         &Relation::ALL[1..]
     }
 
     pub fn is_route(self) -> bool {
-        self >= Relation::Irregular
+        self.spec().needs == Needs::Routes
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::iter::Peekable;
 
 use super::inert::{self, Inert};
-use super::knob::{Kind, Knob};
+use super::knob_table::{Kind, Knob};
 use super::knobs::Knobs;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::numbers::{self, Length};
 use super::{Constraints, Space};
-use crate::case::{Draw, Expect, Knob, Knobs, Model, Relation, Scope};
+use crate::case::{Draw, Expect, Knob, Knobs, Model, Relation, Scope, Together};
 
 const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
 const LONG_PASS_TOKENS: u32 = 8;
@@ -100,10 +100,9 @@ fn batching(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut 
     }
     let chunk = space.pin(Knob::Chunk).unwrap_or(chunk);
 
-    let wants_several = match wanted.relation {
-        Relation::Neighbour | Relation::Sequences | Relation::UnifiedCache => true,
-        relation if relation == Relation::Sync || relation.is_route() => false,
-        _ => random.random_ratio(1, 4),
+    let wants_several = match wanted.relation.spec().together {
+        Together::Any => random.random_ratio(1, 4),
+        together => together == Together::Several,
     };
     // Many chunks are drawn only where they are short.
     let room = (space.max_tokens.min(wanted.length.range().1.saturating_mul(2).max(256)) / chunk).max(2);

@@ -1,4 +1,4 @@
-//! Derives side B from side A, one arm a relation.
+//! Derives side B from side A.
 
 use rand::Rng;
 use rand::seq::IndexedRandom;
@@ -38,19 +38,6 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
                 b.put(knob, Some(if changed.contains(&knob) { other } else { plain }));
             }
         }
-        Relation::FlashAttention
-        | Relation::UnifiedCache
-        | Relation::FullWindow
-        | Relation::Repack
-        | Relation::Fusion
-        | Relation::GraphReuse
-        | Relation::CudaGraphs => {
-            // The table lists a device's switch after the CPU's, which does nothing where the device does the work.
-            let knob = *wanted.relation.knobs().iter().rfind(|knob| space.is_free(**knob))?;
-            let Draw::Sometimes { values, .. } = knob.spec().draw else { return None };
-            a.put(knob, knob.simplest());
-            b.set(knob, values.choose(random)?);
-        }
         Relation::Device => {
             a.set(Knob::Devices, "none");
             b.set(Knob::Devices, space.testbed.gpus.choose(random)?);
@@ -83,6 +70,14 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         Relation::Shift => {
             let most = MAX_SHIFTED_POSITION.checked_sub(at)?.min(chunk.max(64));
             case.b.route = Pattern::Shift { at, by: numbers::boundary(1, most, random) }.into();
+        }
+        // Any other relation sets one knob against its simplest value.
+        _ => {
+            // The table lists a device's switch after the CPU's, which does nothing where the device does the work.
+            let knob = *wanted.relation.knobs().iter().rfind(|knob| space.is_free(**knob))?;
+            let Draw::Sometimes { values, .. } = knob.spec().draw else { return None };
+            a.put(knob, knob.simplest());
+            b.set(knob, values.choose(random)?);
         }
     }
     Some(())

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Length;
-use crate::case::{Case, Expect, Knob, Knobs, Relation, Side, rules};
+use crate::case::{Case, Expect, Knob, Knobs, Needs, Relation, Side, rules};
 use crate::model::ModelFacts;
 use crate::target::Build;
 
@@ -118,14 +118,12 @@ impl Space {
         match pinned {
             Some(knob) if all_needed || none_free => Some(format!("{} is pinned", knob.spelling())),
             _ if none_free => Some(format!("the build lacks {}", knobs[0].spelling())),
-            _ if matches!(relation, Device | Offload | Override | CudaGraphs) && self.testbed.gpus.is_empty() => {
-                Some("there is no device".into())
-            }
-            _ if relation == Split && self.split_devices().is_none() => Some("there is no second device".into()),
-            _ if (relation == History || relation.is_route()) && !self.testbed.routes => {
-                Some("the tool engine can't do it".into())
-            }
-            _ => None,
+            _ => match relation.spec().needs {
+                Needs::Device if !self.has_device() => Some("there is no device".into()),
+                Needs::TwoDevices if self.split_devices().is_none() => Some("there is no second device".into()),
+                Needs::Preludes | Needs::Routes if !self.testbed.routes => Some("the tool engine can't do it".into()),
+                _ => None,
+            },
         }
     }
 

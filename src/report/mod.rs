@@ -8,6 +8,7 @@ mod fault;
 mod page;
 mod program;
 mod script;
+mod settings;
 #[cfg(test)]
 mod tests;
 

@@ -7,11 +7,10 @@ use super::calls;
 use super::escape::{around_home, c_string};
 use super::fault::{Fault, Symptom};
 use super::script::inherited_switches;
-use crate::case::{Batching, Case, Expect, Knob, Knobs, Model, Run, Scope, Text};
+use super::settings::{context_settings, literal, model_settings};
+use crate::case::{Batching, Case, Expect, Knob, Model, Run, Text};
 use crate::result::{Evidence, Finding, Stage, Variant};
 use crate::store::{FileNames, RunFiles, file_names};
-
-const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
 
 /// One run, as statements.
 #[derive(Serialize)]
@@ -147,10 +146,6 @@ fn runs(last: &Run, models: &[&Model], texts: &[&Text]) -> Vec<ProgramRun> {
     runs.map(step).collect()
 }
 
-fn literal(text: &str) -> String {
-    c_string(text.as_bytes())
-}
-
 fn set_variable(name: &str, value: &str) -> String {
     match &around_home(value)[..] {
         [value] => format!("setenv({}, {}, 1);", literal(name), literal(value)),
@@ -160,119 +155,4 @@ fn set_variable(name: &str, value: &str) -> String {
             format!("{{ char value[4096]; {print} setenv({}, value, 1); }}", literal(name))
         }
     }
-}
-
-/// The knobs of a scope that are off their defaults.
-fn changed(knobs: &Knobs, scope: Scope) -> impl Iterator<Item = (Knob, &str)> {
-    knobs.iter().filter(move |(knob, value)| knob.spec().scope == scope && knob.spec().default != Some(value))
-}
-
-/// A C constant, whatever way the number was typed.
-fn float(typed: &str) -> String {
-    format!("{:?}f", typed.trim().parse::<f32>().ok().filter(|number| number.is_finite()).unwrap_or(0.0))
-}
-
-fn model_settings(knobs: &Knobs) -> Vec<String> {
-    let (mut lines, mut placements) = (Vec::new(), Vec::new());
-    let place = |pattern: &str, buffer: &str| format!("{{{}, buffer_type({})}}", literal(pattern), literal(buffer));
-    for (knob, value) in changed(knobs, Scope::Model) {
-        let items = || value.split(',');
-        match knob {
-            Knob::NoRepack => lines.push("m.use_extra_bufts = false;".into()),
-            Knob::NoMmap => lines.push("m.load_mode = 0; /* no mmap */".into()),
-            Knob::NoHost => lines.push("m.no_host = true;".into()),
-            Knob::GpuLayers => lines.push(format!("m.n_gpu_layers = {value};")),
-            Knob::MainGpu => lines.push(format!("m.main_gpu = {value};")),
-            Knob::SplitMode => lines.push(format!("m.split_mode = LLAMA_SPLIT_MODE_{};", value.to_uppercase())),
-            Knob::Devices => {
-                let devices = items().filter(|name| *name != "none").map(|name| format!("device({}), ", literal(name)));
-                lines.push(format!("m.devices = (ggml_backend_dev_t[]){{{}NULL}};", devices.collect::<String>()));
-            }
-            Knob::TensorSplit => {
-                let shares: Vec<String> = value.split([',', '/']).map(float).collect();
-                lines.push(format!("m.tensor_split = (float[128]){{{}}};", shares.join(", ")));
-            }
-            Knob::OverrideTensor => {
-                placements.extend(items().filter_map(|item| item.split_once('=')).map(|(from, to)| place(from, to)));
-            }
-            Knob::CpuExperts => placements.push(place(EXPERTS, "CPU")),
-            Knob::CpuExpertLayers => {
-                let layers: Vec<String> = (0..value.parse().unwrap_or(0)).map(|layer: u32| layer.to_string()).collect();
-                placements.push(place(&format!(r"blk\.({}){EXPERTS}", layers.join("|")), "CPU"));
-            }
-            Knob::OverrideKv => {
-                lines.push(list("kv_overrides", "kv_override", items().filter_map(metadata), ".key = \"\""))
-            }
-            _ => lines.push(lacking(knob)),
-        }
-    }
-    if !placements.is_empty() {
-        lines.push(list("tensor_buft_overrides", "tensor_buft_override", placements.into_iter(), "NULL, NULL"));
-    }
-    lines
-}
-
-fn list(field: &str, kind: &str, items: impl Iterator<Item = String>, end: &str) -> String {
-    let items: String = items.map(|item| format!("\n        {item},")).collect();
-    format!("m.{field} = (struct llama_model_{kind}[]){{{items}\n        {{{end}}}}};")
-}
-
-/// One `KEY=TYPE:VALUE`.
-fn metadata(item: &str) -> Option<String> {
-    let (key, typed) = item.split_once('=')?;
-    let (kind, value) = typed.split_once(':')?;
-    let field = match kind {
-        "int" => format!("val_i64 = {}", value.parse::<i64>().unwrap_or(0)),
-        "float" => format!("val_f64 = atof({})", literal(value)),
-        "bool" => format!("val_bool = {}", value == "true"),
-        "str" => format!("val_str = {}", literal(value)),
-        _ => return None,
-    };
-    Some(format!("{{.tag = LLAMA_KV_OVERRIDE_TYPE_{}, .key = {}, .{field}}}", kind.to_uppercase(), literal(key)))
-}
-
-fn context_settings(run: &Run) -> Vec<String> {
-    let (knobs, Batching { chunk, batch, ubatch, .. }, sequences) = (&run.side.knobs, run.batching(), run.sequences());
-    let full_window = knobs.is(Knob::FullWindow, "on");
-    let mut lines = vec![
-        format!(
-            "c.n_ctx = {}, c.n_seq_max = {sequences}, c.n_batch = {batch}, c.n_ubatch = {ubatch};",
-            chunk * sequences
-        ),
-        format!("c.n_threads = {}, c.n_threads_batch = {};", knobs.threads(), knobs.batch_threads()),
-        format!("c.swa_full = {full_window};"),
-    ];
-    for (knob, value) in changed(knobs, Scope::Context) {
-        let (field, value) = match knob {
-            Knob::Chunk | Knob::Batch | Knob::Ubatch | Knob::Threads | Knob::BatchThreads | Knob::FullWindow => {
-                continue;
-            }
-            Knob::FlashAttention => ("flash_attn_type", u8::from(value == "on").to_string()),
-            Knob::CacheK => ("type_k", format!("GGML_TYPE_{}", value.to_uppercase())),
-            Knob::CacheV => ("type_v", format!("GGML_TYPE_{}", value.to_uppercase())),
-            Knob::UnifiedCache => ("kv_unified", "true".into()),
-            Knob::NoCacheOffload => ("offload_kqv", "false".into()),
-            Knob::NoOpOffload => ("op_offload", "false".into()),
-            Knob::RopeScaling => ("rope_scaling_type", format!("LLAMA_ROPE_SCALING_TYPE_{}", value.to_uppercase())),
-            Knob::RopeScale => ("rope_freq_scale", format!("1 / {}", float(value))),
-            Knob::RopeFreqBase => ("rope_freq_base", float(value)),
-            Knob::RopeFreqScale => ("rope_freq_scale", float(value)),
-            Knob::YarnOrigCtx => ("yarn_orig_ctx", value.into()),
-            Knob::YarnExtFactor => ("yarn_ext_factor", float(value)),
-            Knob::YarnAttnFactor => ("yarn_attn_factor", float(value)),
-            Knob::YarnBetaSlow => ("yarn_beta_slow", float(value)),
-            Knob::YarnBetaFast => ("yarn_beta_fast", float(value)),
-            _ => {
-                lines.push(lacking(knob));
-                continue;
-            }
-        };
-        lines.push(format!("c.{field} = {value};"));
-    }
-    lines
-}
-
-/// For a knob that was added to the table and not here. A test rules that out.
-fn lacking(knob: Knob) -> String {
-    format!("stop(CANNOT_TELL, \"this program can't set {}\");", knob.spelling())
 }

@@ -278,9 +278,9 @@ impl<'a> Scheduler<'a> {
     fn appeal(&self, relation: Relation, facts: &ModelFacts) -> f64 {
         let is_tried = self.visits.contains_key(&relation_feature(relation, facts));
         let weight = match (self.uses(Guidance::Novelty), is_tried) {
-            (true, false) => reach(relation).powi(2),
-            (true, true) => reach(relation) * TRIED_RELATION,
-            (false, _) => reach(relation),
+            (true, false) => relation.spec().weight.powi(2),
+            (true, true) => relation.spec().weight * TRIED_RELATION,
+            (false, _) => relation.spec().weight,
         };
         weight * self.promise(Some(relation), &facts.architecture)
     }
@@ -377,14 +377,5 @@ impl<'a> Scheduler<'a> {
         self.budget.charge_turn(candidate.length, 0.25);
         self.cases_on_current = CASES_A_MODEL;
         self.families.retain(|name| !family || candidate.case.recipe().is_none_or(|recipe| recipe.family != *name));
-    }
-}
-
-/// Some relations set nearly all of a build's work against other code or another past, and the rest one feature.
-fn reach(relation: Relation) -> f64 {
-    match relation {
-        Relation::Ubatch | Relation::Threads | Relation::Device => 3.0,
-        Relation::History | Relation::CudaGraphs => 2.0,
-        _ => 1.0,
     }
 }

@@ -1,5 +1,6 @@
 /* The only code that touches llama.cpp's structs. It is compiled against each build's own headers, the built-in
- * one's too, so no layout is ever guessed. HAS_word is defined where llama.h holds that word.
+ * one's too, so no layout is ever guessed. adapter_source.rs defines HAS_word where the headers hold that word,
+ * and writes a branch for each plain field of the knob table at the mark in `set`.
  * The table at the end is mirrored in binding.rs. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -198,14 +199,6 @@ static const char *add_metadata(const char *value) {
     return NULL;
 }
 
-static const char *set_cache_type(enum ggml_type *type, const char *name) {
-    for (int i = 0; i < GGML_TYPE_COUNT; i++) {
-        const char *known = ggml_type_name((enum ggml_type)i);
-        if (known && strcmp(known, name) == 0) return *type = (enum ggml_type)i, NULL;
-    }
-    return complain("this build has no type %s", name);
-}
-
 /* Tracing. Without an observer no node is asked for, and the graph runs in one piece. */
 static bool on_node(struct ggml_tensor *node, bool is_question, void *unused) {
     (void)unused;
@@ -246,13 +239,9 @@ static const char *set(const char *key, const char *value) {
     bool on = VALUE_IS("on");
     if (n_devices + 1 >= MAX_ITEMS || n_metadata + 1 >= MAX_ITEMS) return "a list is too long";
 
-    if (IS("ctx-size")) c->n_ctx = atoi(value);
-    else if (IS("batch-size")) c->n_batch = atoi(value);
-    else if (IS("ubatch-size")) c->n_ubatch = atoi(value);
-    else if (IS("sequences")) c->n_seq_max = atoi(value);
+    if (IS("sequences")) c->n_seq_max = atoi(value);
     else if (IS("trace")) c->cb_eval = on_node;
-    else if (IS("threads")) c->n_threads = atoi(value);
-    else if (IS("threads-batch")) c->n_threads_batch = atoi(value);
+    /* FIELDS */
 #ifdef HAS_flash_attn_type
     else if (IS("flash-attn"))
         c->flash_attn_type = on ? LLAMA_FLASH_ATTN_TYPE_ENABLED
@@ -260,51 +249,17 @@ static const char *set(const char *key, const char *value) {
 #else
     else if (IS("flash-attn")) c->flash_attn = on;
 #endif
-    else if (IS("cache-type-k")) return set_cache_type(&c->type_k, value);
-    else if (IS("cache-type-v")) return set_cache_type(&c->type_v, value);
-#ifdef HAS_kv_unified
-    else if (IS("kv-unified")) c->kv_unified = on;
-#endif
-    else if (IS("swa-full")) c->swa_full = on;
-#ifdef HAS_use_extra_bufts
-    else if (IS("no-repack")) m->use_extra_bufts = !on;
-#endif
 #ifdef HAS_load_mode
     else if (IS("no-mmap")) m->load_mode = on ? LLAMA_LOAD_MODE_NONE : m->load_mode;
 #else
     else if (IS("no-mmap")) m->use_mmap = !on;
 #endif
     else if (IS("device")) return add_device(value);
-    else if (IS("gpu-layers")) m->n_gpu_layers = atoi(value);
-    else if (IS("split-mode") && VALUE_IS("none")) m->split_mode = LLAMA_SPLIT_MODE_NONE;
-    else if (IS("split-mode") && VALUE_IS("layer")) m->split_mode = LLAMA_SPLIT_MODE_LAYER;
-    else if (IS("split-mode") && VALUE_IS("row")) m->split_mode = LLAMA_SPLIT_MODE_ROW;
-#ifdef HAS_LLAMA_SPLIT_MODE_TENSOR
-    else if (IS("split-mode") && VALUE_IS("tensor")) m->split_mode = LLAMA_SPLIT_MODE_TENSOR;
-#endif
-    else if (IS("split-mode")) return complain("this build has no split mode %s", value);
     else if (IS("tensor-split")) return add_share(value);
-    else if (IS("main-gpu")) m->main_gpu = atoi(value);
     else if (IS("override-tensor")) return add_placement(value);
     else if (IS("cpu-moe")) return on ? place(EXPERTS, strlen(EXPERTS), ggml_backend_cpu_buffer_type()) : NULL;
     else if (IS("n-cpu-moe")) return keep_experts_on_cpu(atoi(value));
-    else if (IS("no-kv-offload")) c->offload_kqv = !on;
-    else if (IS("no-op-offload")) c->op_offload = !on;
-#ifdef HAS_no_host
-    else if (IS("no-host")) m->no_host = on;
-#endif
     else if (IS("override-kv")) return add_metadata(value);
-    else if (IS("rope-scaling"))
-        c->rope_scaling_type = VALUE_IS("yarn") ? LLAMA_ROPE_SCALING_TYPE_YARN
-                             : VALUE_IS("linear") ? LLAMA_ROPE_SCALING_TYPE_LINEAR : LLAMA_ROPE_SCALING_TYPE_NONE;
-    else if (IS("rope-scale")) c->rope_freq_scale = 1.0f / strtof(value, NULL);
-    else if (IS("rope-freq-base")) c->rope_freq_base = strtof(value, NULL);
-    else if (IS("rope-freq-scale")) c->rope_freq_scale = strtof(value, NULL);
-    else if (IS("yarn-orig-ctx")) c->yarn_orig_ctx = atoi(value);
-    else if (IS("yarn-ext-factor")) c->yarn_ext_factor = strtof(value, NULL);
-    else if (IS("yarn-attn-factor")) c->yarn_attn_factor = strtof(value, NULL);
-    else if (IS("yarn-beta-slow")) c->yarn_beta_slow = strtof(value, NULL);
-    else if (IS("yarn-beta-fast")) c->yarn_beta_fast = strtof(value, NULL);
     else return LACKING;
     return NULL;
 }
