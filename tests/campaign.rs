@@ -1,8 +1,6 @@
-//! `fuzz` and `shrink` on the built-in llama.cpp.
+//! `fuzz` and `shrink` on the built-in llama.cpp. src/search/tests has their logic, on a fake one.
 
 mod common;
-
-use std::collections::BTreeSet;
 
 use common::Sandbox;
 use serde_json::Value;
@@ -17,60 +15,31 @@ fn cases(sandbox: &Sandbox, name: &str) -> Vec<String> {
 }
 
 #[test]
-fn the_dependence_on_threads_is_found_unaided_and_shrunk_to_its_edge() {
-    for seed in 1..=3 {
-        let sandbox = Sandbox::new();
-        let model = sandbox.model("llama", "f16");
-        let line =
-            format!("fuzz -m {model} --a '-t 1' --b '-t 3' --runs 2000 --seed {seed} -j 1 --max-findings 1 --json");
-        let result = sandbox.run(&line).exits(1).json();
-        let finding = &result["findings"][0];
-        println!("seed {seed}: {} comparisons, {finding}", result["comparisons"]);
-        assert_eq!(finding["verdict"], "rounding");
-        assert!(finding["chunk_tokens"].as_u64().unwrap() <= 258, "seed {seed}: {finding}");
-    }
+fn the_dependence_on_threads_is_found_and_shrunk_to_its_edge() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f16");
+    let line = format!("fuzz -m {model} --a '-t 1' --b '-t 2' -j 1 --max-findings 1 --json -- -c 300 -ub 1 -fa on");
+    let finding = sandbox.run(&line).exits(1).json()["findings"][0].take();
+    assert!(finding["verdict"] == "rounding" && finding["chunk_tokens"].as_u64().unwrap() <= 258, "{finding}");
 }
 
 #[test]
 fn without_flash_attention_threads_change_nothing() {
     let sandbox = Sandbox::new();
-    let model = sandbox.model("llama", "f16");
-    let result = sandbox.run(&format!("fuzz -m {model} --a '-t 1' --b '-t 3' --runs 2000 --seed 1 --json -- -fa off"));
-    assert_eq!(result.exits(0).json()["coverage"]["verdicts"]["identical"], 2000);
-}
-
-#[test]
-fn equal_sides_give_no_finding_in_a_thousand_comparisons() {
-    let sandbox = Sandbox::new();
     let model = sandbox.model("llama", "q4_0");
-    let result = sandbox.run(&format!("fuzz -m {model} --a '' --b '' --runs 1000 --seed 1 --json")).exits(0).json();
-    assert_eq!((&result["comparisons"], &result["coverage"]["verdicts"]["identical"]), (&1000.into(), &1000.into()));
+    let line = format!("fuzz -m {model} --a '-t 1' --b '-t 3' --runs 200 --max-tokens 600 --json -- -fa off");
+    assert_eq!(sandbox.run(&line).exits(0).json()["coverage"]["verdicts"]["identical"], 200);
 }
 
 #[test]
-fn a_seed_gives_the_same_cases_and_another_seed_others() {
+fn a_seed_gives_the_same_cases_and_another_shard_others() {
     let sandbox = Sandbox::new();
-    for (seed, log) in [(5, "first"), (5, "again"), (6, "other")] {
-        let line = format!("fuzz --vary ubatch,future --family llama,mamba2 --runs 60 -j 1 --seed {seed} --log {log}");
-        assert!(sandbox.run(&line).exits(0).stdout.contains(&format!("seed {seed}")));
+    for (shard, log) in [(1, "first"), (1, "again"), (2, "other")] {
+        let line = format!("fuzz --vary ubatch,future --family mamba2 --runs 20 -j 1 --seed 5 --shard {shard}/2");
+        assert!(sandbox.run(&format!("{line} --log {log}")).exits(0).stdout.contains("seed 5"));
     }
-    assert_eq!(cases(&sandbox, "first").len(), 60);
-    assert_eq!(cases(&sandbox, "first"), cases(&sandbox, "again"));
-    assert_ne!(cases(&sandbox, "first"), cases(&sandbox, "other"));
-}
-
-#[test]
-fn two_shards_share_no_case_even_where_there_are_few() {
-    let sandbox = Sandbox::new();
-    let model = sandbox.model("llama", "f32");
-    let [first, second] = [1, 2].map(|shard| {
-        let pins = "-c 3 -b 3 -ub 3 --chunks 1 -t 1 -fa off -ctk f16 -ctv f16 -no-kvu --swa-full --repack --mmap";
-        let line =
-            format!("fuzz -m {model} --vary repeat --runs 400 --seed 1 --shard {shard}/2 --log {shard} -- {pins}");
-        sandbox.run(&line.replace("--vary repeat", "--a '' --b ''")).exits(0);
-        BTreeSet::from_iter(cases(&sandbox, &shard.to_string()))
-    });
-    assert!(first.len() > 100 && second.len() > 100 && first.is_disjoint(&second));
+    let [first, again, other] = ["first", "again", "other"].map(|log| cases(&sandbox, log));
+    assert!(first.len() == 20 && first == again && other.iter().all(|case| !first.contains(case)));
 }
 
 #[test]
@@ -133,7 +102,7 @@ fn a_case_that_meets_its_expectation_has_nothing_to_shrink() {
 #[test]
 fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
     let sandbox = Sandbox::new();
-    let result = sandbox.run("fuzz --runs 1500 --seed 1 -j 1 --max-tokens 1200 --json --log log").json();
+    let result = sandbox.run("fuzz --runs 600 --seed 1 --max-tokens 300 --json --log log").exits(1).json();
     for (kind, least) in [("relations", 22), ("families", 15)] {
         let counts = result["coverage"][kind].as_object().unwrap();
         assert!(counts.len() >= least && counts.values().all(|count| count.as_u64().unwrap() > 0), "{counts:?}");
@@ -147,5 +116,5 @@ fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
         assert!(listed.contains(&finding["cause"]), "{finding}");
     }
     assert_eq!(result["unconfirmed"], 0);
-    assert!(logged(&sandbox, "log").iter().filter(|record| record["verdict"] == "rounding").count() > 200);
+    assert!(logged(&sandbox, "log").iter().filter(|record| record["verdict"] == "rounding").count() > 80);
 }

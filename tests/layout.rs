@@ -49,6 +49,14 @@ fn no_module_uses_one_below_it() {
 }
 
 #[test]
+fn only_sys_knows_the_platform() {
+    let platform = Regex::new(r"std::os::|libc::|rustix::|target_os|/proc/|/dev/").unwrap();
+    for (_, path, code) in sources().iter().filter(|(module, ..)| module != "sys") {
+        assert_eq!(platform.find(code).map(|found| found.as_str()), None, "src/{path}");
+    }
+}
+
+#[test]
 fn a_use_of_a_lower_module_is_seen_however_it_is_written() {
     for code in ["use crate::search::Search;", "use crate::{\n model,\n search::fuzz};", "super::super::search::fuzz()"]
     {

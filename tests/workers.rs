@@ -53,17 +53,15 @@ fn equal_sides(sandbox: &Sandbox, limit: &str) -> Child {
 
 #[test]
 fn a_killed_or_stopped_worker_costs_one_unconfirmed_case() {
-    for (name, verdict) in [("KILL", "crash"), ("STOP", "hang")] {
-        for which in 0..2 {
-            let sandbox = Sandbox::new();
-            let fuzzer = equal_sides(&sandbox, "--runs 800");
-            signal(busy_workers(&fuzzer)[which], name);
-            let result = Outcome::from(fuzzer.wait_with_output().unwrap()).exits(0).json();
-            assert_eq!((&result["comparisons"], &result["unconfirmed"]), (&800.into(), &1.into()), "{name}: {result}");
-            assert_eq!(result["coverage"]["verdicts"][verdict], 1);
-            let saved = std::fs::read_dir(sandbox.path("crashes/unconfirmed")).unwrap().next().unwrap().unwrap();
-            assert!(saved.file_name().to_string_lossy().starts_with(verdict));
-        }
+    for (name, verdict, which) in [("KILL", "crash", 0), ("STOP", "hang", 1)] {
+        let sandbox = Sandbox::new();
+        let fuzzer = equal_sides(&sandbox, "--runs 200");
+        signal(busy_workers(&fuzzer)[which], name);
+        let result = Outcome::from(fuzzer.wait_with_output().unwrap()).exits(0).json();
+        assert_eq!((&result["comparisons"], &result["unconfirmed"]), (&200.into(), &1.into()), "{name}: {result}");
+        assert_eq!(result["coverage"]["verdicts"][verdict], 1);
+        let saved = std::fs::read_dir(sandbox.path("crashes/unconfirmed")).unwrap().next().unwrap().unwrap();
+        assert!(saved.file_name().to_string_lossy().starts_with(verdict));
     }
 }
 

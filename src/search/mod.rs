@@ -5,6 +5,8 @@ mod coverage;
 mod job;
 mod scheduler;
 mod skip;
+#[cfg(test)]
+mod tests;
 mod texts;
 mod totals;
 

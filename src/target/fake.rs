@@ -1,1 +1,194 @@
+//! A target without llama.cpp, for tests of the logic above it. A script says which runs are faulty, each byte is a
+//! token, and a run takes no time but moves the clock by what it would cost.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Build, Capabilities, Engine, RunOptions, Setup, Target, Timeout, Vocabulary};
+use crate::case::{Knob, Run, cost};
+use crate::result::{
+    BuildInfo, Failure, FailureKind, Graph, Node, NodeId, RowScore, Scores, Stage, Stop, Tokens, little_endian,
+};
+use crate::sys::interrupt;
+
+const VOCABULARY: usize = 8;
+const TICK: Duration = Duration::from_millis(100);
+const PROCESS_START: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// The operation gives wrong values.
+    Wrong(&'static str),
+    /// The last bits differ.
+    Rounding,
+    /// With this line in the log.
+    Abort(Stage, &'static str),
+    Refuse(Stage, &'static str),
+    Hang,
+}
+
+/// What a script decides by.
+pub struct Request<'a> {
+    pub run: &'a Run,
+    /// Runs that the same process has made before.
+    pub earlier_runs: usize,
+}
+
+type Script = dyn Fn(&Request) -> Option<Fault> + Send + Sync;
+
+pub struct Fake {
+    name: String,
+    script: Box<Script>,
+    capabilities: Capabilities,
+    setup: Arc<Setup>,
+}
+
+impl Fake {
+    /// A build that has every knob of the CPU backend. Builds with equal names are the same build.
+    pub fn build(
+        name: &str,
+        setup: &Arc<Setup>,
+        script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static,
+    ) -> Arc<Build> {
+        let flags = Knob::ALL.iter().copied().filter(|knob| !knob.is_switch());
+        let capabilities = Capabilities {
+            knobs: flags.chain(super::capabilities::switches(&[], None)).collect(),
+            other_flags: None,
+            devices: Vec::new(),
+            max_sequences: 256,
+            exact_logits: true,
+            routes: true,
+            tracing: true,
+        };
+        let fake = Fake { name: name.into(), script: Box::new(script), capabilities, setup: setup.clone() };
+        Build::new(name, fake, [Some(name.into()), None], setup)
+    }
+}
+
+impl Target for Fake {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn describe(&self) -> BuildInfo {
+        BuildInfo { name: self.name.clone(), engine: "fake".into(), sha256: self.name.clone(), ..BuildInfo::default() }
+    }
+
+    fn engine(self: Arc<Self>) -> Box<dyn Engine> {
+        Box::new(FakeEngine { fake: self, earlier_runs: 0, timeout: Timeout::Full, decode_time: Duration::ZERO })
+    }
+}
+
+struct FakeEngine {
+    fake: Arc<Fake>,
+    earlier_runs: usize,
+    timeout: Timeout,
+    decode_time: Duration,
+}
+
+impl FakeEngine {
+    fn spend(&self, time: Duration) -> Result<(), Stop> {
+        for _ in 0..time.div_duration_f64(TICK) as u64 {
+            self.fake.setup.clock.advance(TICK);
+            interrupt::check()?;
+        }
+        self.fake.setup.clock.advance(Duration::from_nanos((time.as_nanos() % TICK.as_nanos()) as u64));
+        Ok(())
+    }
+
+    /// The run's fault, unless that ends it at one of these stages.
+    fn fault(&mut self, run: &Run, stages: &[Stage]) -> Result<Option<Fault>, Stop> {
+        let fault = (self.fake.script)(&Request { run, earlier_runs: self.earlier_runs });
+        let failure = match fault {
+            Some(Fault::Abort(stage, line)) if stages.contains(&stage) => {
+                let failure = Failure::new(FailureKind::Crash, stage, "killed by SIGABRT".into(), vec![line.into()]);
+                Failure { signal: Some(6), ..failure }
+            }
+            Some(Fault::Refuse(stage, line)) if stages.contains(&stage) => {
+                Failure::new(FailureKind::Refused, stage, "llama.cpp gave up".into(), vec![line.into()])
+            }
+            Some(Fault::Hang) if stages.contains(&Stage::Decode) => {
+                let seconds = if self.timeout == Timeout::Short { 1 } else { 10 };
+                self.spend(Duration::from_secs(seconds))?;
+                let message = format!("still running after {seconds} s of its own time");
+                Failure::new(FailureKind::Hang, Stage::Decode, message, Vec::new())
+            }
+            fault => return Ok(fault),
+        };
+        self.restart();
+        Err(failure.into())
+    }
+
+    fn score(&mut self, run: &Run, options: &RunOptions) -> Result<(Scores, Option<Fault>), Stop> {
+        self.spend(if self.earlier_runs == 0 { PROCESS_START } else { Duration::ZERO })?;
+        self.earlier_runs += run.prelude.len();
+        let fault = self.fault(run, &[Stage::Load, Stage::Tokenize, Stage::Context, Stage::Decode])?;
+        self.earlier_runs += 1;
+        let mut scores = Scores::new(tokens_of(run), run, true, &self.fake.setup.cache);
+        let error = match fault {
+            Some(Fault::Wrong(_)) => 9.0,
+            Some(Fault::Rounding) => 1e-6,
+            _ => 0.0,
+        };
+        for (row, name) in scores.names.iter().enumerate() {
+            let mut logits = name.to_le_bytes().map(|byte| f32::from(byte) / 128.0);
+            logits[0] += error;
+            scores.rows.push(RowScore::of(&logits, &little_endian(&logits), 0));
+            if options.keep.includes(row, scores.names.len(), VOCABULARY) {
+                scores.logits.insert(row, &little_endian(&logits))?;
+            }
+        }
+        let chunks = scores.batching.chunks_in(scores.tokens.len());
+        let time = Duration::from_secs_f64(cost::seconds(run, &self.fake.setup.models.facts(&run.model)?, chunks));
+        self.decode_time += time;
+        self.spend(time).map(|()| (Scores { vocabulary: VOCABULARY, ..scores }, fault))
+    }
+}
+
+fn tokens_of(run: &Run) -> Tokens {
+    run.text.iter().map(|byte| i32::from(*byte)).collect()
+}
+
+impl Engine for FakeEngine {
+    fn tokenize(&mut self, run: &Run) -> Result<Tokens, Stop> {
+        self.fault(run, &[Stage::Load, Stage::Tokenize]).map(|_| tokens_of(run))
+    }
+
+    fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary, Stop> {
+        self.fault(run, &[Stage::Load]).map(|_| (0..=u8::MAX).map(|byte| vec![byte]).collect())
+    }
+
+    fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
+        Ok(self.score(run, options)?.0)
+    }
+
+    /// The graph is a chain, which is wrong from the faulty operation on.
+    fn trace(&mut self, run: &Run, options: &RunOptions, _: u32) -> Result<Option<(Scores, Graph)>, Stop> {
+        let (scores, fault) = self.score(run, options)?;
+        let (mut graph, mut sign) = (Graph::default(), 1.0);
+        for (order, operation) in
+            ["GET_ROWS", "ROPE", "FLASH_ATTN_EXT", "MUL_MAT_ID", "MUL_MAT"].into_iter().enumerate()
+        {
+            sign = if matches!(fault, Some(Fault::Wrong(faulty)) if faulty == operation) { -1.0 } else { sign };
+            let inputs = order.checked_sub(1).map(|input| (0, input as NodeId)).into_iter().collect();
+            let mut node =
+                Node { operation: operation.into(), backend: "CPU".into(), order, inputs, ..Node::default() };
+            node.sketch.add_row([sign].into_iter());
+            graph.nodes.insert(order as NodeId, node);
+            graph.outputs = [order as NodeId].into();
+        }
+        Ok(Some((scores, graph)))
+    }
+
+    fn set_timeout(&mut self, timeout: Timeout) {
+        self.timeout = timeout;
+    }
+
+    fn restart(&mut self) {
+        self.earlier_runs = 0;
+    }
+
+    fn decode_time(&self) -> Duration {
+        self.decode_time
+    }
+}

@@ -42,6 +42,7 @@ fn garbage_from_eight_threads_is_shrunk_to_eight_threads() {
 }
 
 #[test]
+#[ignore = "takes minutes; scripts/slow-tests runs it"]
 fn a_failure_above_4750_tokens_is_shrunk_to_4751() {
     let sandbox = Sandbox::new();
     let (finding, printed) =

@@ -1,0 +1,47 @@
+//! Which cases a search runs.
+
+use std::collections::BTreeSet;
+
+use super::Campaign;
+use crate::case::Relation;
+use crate::model::families;
+
+#[test]
+fn a_search_covers_every_relation_and_family_and_finds_nothing_on_a_healthy_build() {
+    for seed in 1..=3 {
+        let mut campaign = Campaign::healthy();
+        campaign.search.families = families().into_iter().map(String::from).collect();
+        (campaign.search.runs, campaign.options.seed) = (Some(600), seed);
+        let totals = campaign.run().totals;
+        let offered = campaign.search.space.relations.len();
+        assert_eq!((totals.relations.len(), totals.families.len()), (offered, families().len()), "seed {seed}");
+        assert_eq!((totals.verdicts["identical"], totals.findings.len(), totals.unconfirmed), (600, 0, 0));
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_cases_and_another_seed_others() {
+    let [first, again, other] = [5, 5, 6].map(|seed| {
+        let mut campaign = Campaign::healthy();
+        campaign.options.seed = seed;
+        campaign.run().cases
+    });
+    assert!(first.len() == 200 && first == again && first != other);
+}
+
+#[test]
+fn two_shards_share_no_case_even_where_there_are_few() {
+    let [first, second] = [0, 1].map(|shard| {
+        let mut campaign = Campaign::healthy().up_to_tokens(3).varying(&[Relation::Sync]);
+        campaign.search.shard = (shard, 2);
+        BTreeSet::from_iter(campaign.run().cases)
+    });
+    assert!(first.len() > 100 && second.len() > 100 && first.is_disjoint(&second));
+}
+
+#[test]
+fn several_jobs_stop_together_at_the_number_of_runs() {
+    let mut campaign = Campaign::healthy();
+    campaign.search.jobs = 3;
+    assert_eq!(campaign.run().totals.comparisons, 200);
+}

@@ -1,0 +1,93 @@
+//! What becomes of a hit.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rand::{Rng, SeedableRng};
+
+use super::{Campaign, wrong_when};
+use crate::case::{Knob, Pattern, Relation, Step};
+use crate::generate::Random;
+use crate::result::{Stage, Verdict};
+use crate::target::fake::Fault;
+
+fn broken_from_eight_threads() -> Campaign {
+    Campaign::new(|request| wrong_when(request.run.side.knobs.batch_threads() >= 8))
+}
+
+#[test]
+fn a_fault_is_found_unaided_shrunk_to_its_edge_and_traced_whatever_the_seed() {
+    for seed in 1..=3 {
+        let mut campaign = broken_from_eight_threads();
+        campaign.options.seed = seed;
+        let ended = campaign.run();
+        let finding = ended.only_finding();
+        assert!(finding.fully_shrunk && finding.minimal.case.chunk_tokens() == 3);
+        assert!(finding.explanation.edges[0].starts_with("passes at 7 threads"), "{:?}", finding.explanation.edges);
+        assert_eq!(finding.explanation.trace.as_ref().unwrap().culprit.as_ref().unwrap().operation, "MUL_MAT");
+    }
+}
+
+#[test]
+fn a_later_run_meets_a_saved_fault_again_and_does_not_save_it_twice() {
+    let mut campaign = broken_from_eight_threads();
+    let path = campaign.run().totals.findings[0].0.clone();
+    campaign.options.seed = 2;
+    assert_eq!((&campaign.run().totals.findings[0].0, campaign.saved()), (&path, 1));
+}
+
+#[test]
+fn a_refusal_above_4750_tokens_is_shrunk_to_4751() {
+    let refusal = Fault::Refuse(Stage::Decode, "no slot");
+    let campaign = Campaign::new(move |request| (request.run.batching().chunk > 4750).then(|| refusal.clone()));
+    let mut campaign = campaign.up_to_tokens(8192).varying(&[Relation::Ubatch]).for_seconds(600, 3600);
+    campaign.options.max_findings = 1;
+    assert_eq!(campaign.run().only_finding().explanation.edges[0], "passes at 4,750 tokens, fails at 4,751");
+}
+
+#[test]
+fn a_fault_in_a_step_is_shrunk_to_the_smallest_route_that_has_it() {
+    let drafts_two = |step: &Step| matches!(step, Step::Draft(draft) if draft.tokens >= 2);
+    let ended = Campaign::new(move |request| wrong_when(request.run.route.steps.iter().any(drafts_two))).run();
+    assert_eq!(ended.only_finding().minimal.case.b.route, Pattern::Redo { at: 1, count: 2 }.into());
+}
+
+#[test]
+fn rounding_is_a_finding_only_where_no_bit_may_differ() {
+    let rounds_by =
+        |knob| Campaign::new(move |request| (!request.run.side.knobs.is(knob, "1")).then_some(Fault::Rounding));
+    let close = rounds_by(Knob::Ubatch).varying(&[Relation::Ubatch]).run().totals;
+    assert!(close.findings.is_empty() && close.verdicts["rounding"] > 10);
+    let identical = rounds_by(Knob::Threads).varying(&[Relation::Threads]).run();
+    assert_eq!(identical.only_finding().minimal.comparison.verdict, Verdict::Rounding);
+}
+
+#[test]
+fn a_fault_that_needs_a_used_process_gets_the_runs_before_it_as_its_prelude() {
+    let abort = Fault::Abort(Stage::Decode, "pool.c:1: GGML_ASSERT(free > 0) failed");
+    let campaign = Campaign::new(move |request| (request.earlier_runs >= 5).then(|| abort.clone()));
+    let mut campaign = campaign.varying(&[Relation::Future]);
+    campaign.options.max_findings = 1;
+    assert_eq!(campaign.run().only_finding().minimal.case.runs().count(), 2 + 5);
+}
+
+#[test]
+fn a_fault_that_never_shows_again_is_kept_as_unconfirmed_and_is_no_finding() {
+    let calls = AtomicU32::new(0);
+    let abort = Fault::Abort(Stage::Load, "a cosmic ray");
+    let campaign = Campaign::new(move |_| (calls.fetch_add(1, Ordering::Relaxed) == 100).then(|| abort.clone()));
+    let totals = campaign.run().totals;
+    assert_eq!((totals.comparisons, totals.unconfirmed, totals.findings.len()), (200, 1, 0));
+    assert_eq!(std::fs::read_dir(campaign.folder.path().join("out/unconfirmed")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_fault_that_shows_in_three_runs_of_ten_is_shrunk_to_within_twice_its_minimum() {
+    let random = Mutex::new(Random::seed_from_u64(1));
+    let shows = move |chunk| wrong_when(chunk >= 20 && random.lock().unwrap().random_bool(0.3));
+    let mut campaign = Campaign::new(move |request| shows(request.run.batching().chunk)).varying(&[Relation::Ubatch]);
+    campaign.options.max_findings = 1;
+    let ended = campaign.run();
+    let minimal = &ended.only_finding().minimal;
+    assert!((20..=40).contains(&minimal.case.chunk_tokens()) && minimal.rate.is_flaky(), "{minimal:?}");
+}
