@@ -7,7 +7,7 @@ use arbitrary::Unstructured;
 
 use crate::case::{Case, Side, cost, fingerprint, rules};
 use crate::model::{Header, ModelFacts, Twin};
-use crate::result::{Failure, FailureKind, Rate};
+use crate::result::{Failure, FailureKind, FailureSite, Rate};
 use crate::shrink::made_up::Fault;
 use crate::shrink::{self, Hit};
 use crate::store::{LoadOptions, Stored};
@@ -88,7 +88,7 @@ pub fn tool_output(mut bytes: &[u8]) {
     output::objection(&log);
     output::refusal(&log);
     let lines = log.lines().map(String::from).collect();
-    Failure::new(FailureKind::Crash, output::stage(&log), String::new(), lines).signature();
+    FailureSite::of(&Failure::new(FailureKind::Crash, output::stage(&log), String::new(), lines), "");
     if let Ok(saved) = Saved::read(&mut bytes) {
         let row = &bytes[..saved.row_bytes().min(bytes.len())];
         output::decode_row(row, &mut vec![0.0; saved.vocabulary]);

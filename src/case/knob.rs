@@ -20,6 +20,15 @@ impl Knob {
         matches!(self, Knob::CudaDevices | Knob::VulkanDevices)
     }
 
+    /// Whether it only turns a fast path off, so that a fault which goes away with it lies in that path.
+    pub fn is_cure(self) -> bool {
+        self == Knob::NoRepack || (self.is_switch() && !self.presents_devices())
+    }
+
+    pub fn has_named_values(self) -> bool {
+        matches!(self.spec().kind, Kind::Choice(_) | Kind::Toggle { .. })
+    }
+
     /// The flag or variable that people know it by.
     pub fn spelling(self) -> &'static str {
         self.spec().flags.first().unwrap_or(&self.spec().name)

@@ -59,6 +59,11 @@ impl Route {
         self.steps.iter().any(|step| matches!(step, Step::Decode { beside: Some(_), .. }))
     }
 
+    /// The function of llama.h, other than `llama_decode`, that it calls last.
+    pub fn last_cache_call(&self) -> Option<&'static str> {
+        self.steps.iter().rev().find_map(Step::cache_call)
+    }
+
     /// The position from which it does the same work as its reference: that of its last cache call.
     pub fn rejoins_at(&self) -> u32 {
         let before = self.steps.iter().rposition(|step| step.cache_call().is_some()).unwrap_or(0);

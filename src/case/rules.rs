@@ -1,10 +1,12 @@
 //! What llama.cpp refuses, clamps or rounds differently by design, as far as a case's knobs and model tell.
 
 use super::{Case, Expect, Knob, Knobs, Relation, Run};
-use crate::model::ModelFacts;
+use crate::model::{ModelFacts, NOT_CAUSAL};
 
 /// Values in a block of each quantized cache type.
 const CACHE_BLOCK: u32 = 32;
+/// ggml gives BLAS no smaller matrix.
+const LEAST_BLAS_BATCH: u32 = 32;
 /// CPU flash attention splits longer caches by thread.
 const UNSPLIT_CACHE_CELLS: u32 = 256;
 
@@ -17,7 +19,10 @@ pub fn refusal(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<Stri
     let knobs = &run.side.knobs;
     let batching = knobs.batching();
     let misfit = |cache, head_size: u32| is_quantized_cache(knobs, cache) && !head_size.is_multiple_of(CACHE_BLOCK);
-    if batching.sequences > max_sequences {
+    let is_made_non_causal = knobs.get(Knob::OverrideKv).is_some_and(|it| it.contains(".attention.causal=bool:false"));
+    if model.is_non_causal || is_made_non_causal {
+        Some(format!("the model is not causal: it {NOT_CAUSAL}"))
+    } else if batching.sequences > max_sequences {
         Some(format!("-b / -c gives {} sequences, and llama.cpp takes {max_sequences}; lower -b", batching.sequences))
     } else if is_quantized_cache(knobs, Knob::CacheV) && knobs.is(Knob::FlashAttention, "off") {
         Some("a quantized V cache needs flash attention".into())
@@ -56,14 +61,23 @@ pub fn effective(run: &Run, model: &ModelFacts) -> Knobs {
     knobs
 }
 
+/// What a build has besides the CPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Backends {
+    pub gpu: bool,
+    pub blas: bool,
+}
+
 /// What a derived relation expects of this case.
-pub fn expectation(case: &Case, model: &ModelFacts, has_device: bool) -> Expect {
-    let uses_device = has_device && !case.a.side.knobs.is(Knob::Devices, "none");
+pub fn expectation(case: &Case, model: &ModelFacts, backends: Backends) -> Expect {
+    let uses_device = backends.gpu && !case.a.side.knobs.is(Knob::Devices, "none");
     match case.relation {
         // A device picks each expert's kernel by how many of the ubatch's tokens went to it, later ones included.
         Relation::Future | Relation::Neighbour if uses_device && model.experts > 0 => Expect::Close,
         Relation::Given => case.expect,
         Relation::Threads if model.has_attention && may_split_cache_by_thread(&case.a) => Expect::Close,
+        // A BLAS library splits its sums by the number of threads.
+        Relation::Threads if backends.blas && may_use_blas(&case.a) => Expect::Close,
         relation => relation.expect(),
     }
 }
@@ -106,4 +120,9 @@ pub fn align(case: &mut Case) -> bool {
     let same_ubatches = batching.batch == batching.chunk || batching.batch.is_multiple_of(batching.ubatch);
     (case.relation != Relation::Sync || (batching.sequences == 1 && same_ubatches))
         && a.differences(b).iter().all(varied)
+}
+
+fn may_use_blas(run: &Run) -> bool {
+    let batching = run.batching();
+    batching.ubatch.min(batching.largest_call()) >= LEAST_BLAS_BATCH
 }

@@ -28,6 +28,8 @@ pub struct ParsedSide {
     pub dropped: Vec<String>,
 }
 
+const LOAD_MODES: &[&str] = &["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"];
+
 type Words = Peekable<std::vec::IntoIter<String>>;
 
 impl Side {
@@ -89,6 +91,9 @@ impl ParsedSide {
             ("-m" | "--model", _) => self.side.model = Some(value()?),
             ("--load-mode" | "-lm", _) => {
                 let mode = value()?;
+                if !LOAD_MODES.contains(&mode.as_str()) {
+                    return Err(format!("{flag} takes one of {}, not {mode:?}", LOAD_MODES.join(", ")));
+                }
                 self.side.knobs.set(Knob::NoMmap, if mode == "auto" || mode.contains("mmap") { "off" } else { "on" });
             }
             (_, Some((knob, Some(implied)))) => self.side.knobs.set(knob, implied),
@@ -215,6 +220,7 @@ mod tests {
     fn a_bad_value_names_the_flag_and_what_it_takes() {
         assert_eq!(Side::parse("-ub 0").unwrap_err(), "-ub takes a whole number from 1 to 1048576, not \"0\"");
         assert_eq!(Side::parse("-t").unwrap_err(), "-t needs a value");
+        assert!(Side::parse("-lm banana").unwrap_err().starts_with("-lm takes one of auto, none, mmap"));
     }
 
     fn setting() -> impl Strategy<Value = (Knob, String)> {

@@ -1,6 +1,5 @@
 //! `pplfuzz corpus`
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use crate::compare::{Harness, Mode};
 use crate::error::{Error, Exit, IoContext, Result, bad_input};
 use crate::result::{Evidence, Finding};
 use crate::search;
-use crate::store::{self, Corpus, Coverage, Entry, LoadOptions, Stored, printable};
+use crate::store::{self, Corpus, Coverage, Entry, Fault, LoadOptions, Stored, printable};
 use crate::sys::interrupt;
 use crate::sys::terminal::{self, note, say};
 use crate::target::Setup;
@@ -30,7 +29,7 @@ pub struct Arguments {
 enum Action {
     /// Promote findings, or a text with two sides, to regression entries
     Add(Box<Add>),
-    /// KeptRows the fewest cases that have the same coverage, and a finding of every cause
+    /// Keep the fewest cases that have the same coverage, and a finding of every bug
     Min(Min),
     /// Join corpora and findings without duplicates, and leave them as they are
     Merge(Merge),
@@ -198,10 +197,10 @@ impl Merge {
         // Shards find one fault through different cases, and the best of those stands for all.
         entries.sort();
         let present = store::stored_under(&self.corpus)?;
-        let mut faults: BTreeSet<_> = present.iter().filter_map(|path| Stored::open(path).ok()?.fault()).collect();
+        let mut faults: Vec<Fault> = present.iter().filter_map(|path| Stored::open(path).ok()?.fault()).collect();
         for (_, path) in entries {
             tally.record(Stored::open(&path).and_then(|mut stored| {
-                if stored.fault().is_some_and(|fault| faults.contains(&fault)) {
+                if stored.fault().is_some_and(|fault| faults.iter().any(|kept| kept.is_surely(&fault))) {
                     return Ok(None);
                 }
                 corpus.add_stored(&mut stored).inspect(|_| faults.extend(stored.fault()))
@@ -225,10 +224,10 @@ impl Min {
         let paths = store::stored_under(&self.corpus)?;
         let setup = Common::default().setup()?;
         let options = LoadOptions { model: self.model.clone(), ..LoadOptions::default() };
-        let (mut judged, mut candidates) = (Vec::new(), Vec::new());
+        let (mut judged, mut candidates, mut faults) = (Vec::new(), Vec::new(), Vec::new());
         for path in &paths {
             interrupt::check()?;
-            match candidate(path, &options, &setup) {
+            match candidate(path, &options, &setup, &mut faults) {
                 Ok(candidate) => {
                     judged.push(path);
                     candidates.push(candidate);
@@ -256,9 +255,16 @@ impl Min {
     }
 }
 
-fn candidate(path: &Path, options: &LoadOptions, setup: &Setup) -> Result<Coverage> {
+/// `faults` holds the first finding of each fault so far.
+fn candidate(path: &Path, options: &LoadOptions, setup: &Setup, faults: &mut Vec<Fault>) -> Result<Coverage> {
     let mut stored = Stored::open(path)?;
     let case = stored.case(options, setup)?;
     let features = search::features(&case, &setup.models.facts(&case.a.model)?);
-    Ok(Coverage { features: features.into_iter().collect(), fault: stored.fault(), rank: stored.rank() })
+    let fault = stored.fault().map(|fault| {
+        faults.iter().position(|first| first.is_surely(&fault)).unwrap_or_else(|| {
+            faults.push(fault);
+            faults.len() - 1
+        })
+    });
+    Ok(Coverage { features: features.into_iter().collect(), fault, rank: stored.rank() })
 }

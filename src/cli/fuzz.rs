@@ -85,7 +85,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     if let Some(unknown) = arguments.family.iter().find(|name| !families().contains(&name.as_str())) {
         bad_input!("there is no family {unknown}; the families are {}", families().join(", "));
     }
-    let Sides { builds, sides, models, chunk_bound, run_alike } = arguments.sides.open(&setup)?;
+    let Sides { builds, sides, models, chunk_bound, run_alike, .. } = arguments.sides.open(&setup)?;
     if run_alike {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
     }

@@ -8,6 +8,7 @@ use clap_mangen::Man;
 
 use super::Cli;
 use crate::error::{Exit, IoContext, Result};
+use crate::sys::terminal;
 
 #[derive(Debug, Args)]
 pub struct CompletionArguments {
@@ -15,8 +16,7 @@ pub struct CompletionArguments {
 }
 
 fn print(bytes: &[u8]) -> Exit {
-    // A closed pipe is the reader's choice, and no error.
-    let _ = std::io::stdout().write_all(bytes);
+    terminal::print(bytes);
     Exit::Clean
 }
 

@@ -14,15 +14,18 @@ mod shrink;
 pub mod sides;
 pub mod stored;
 
+use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
 use clap::error::ErrorKind;
-use clap::{Args, Parser, Subcommand};
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 pub use compare::require_compared;
 
-use crate::error::{Exit, Result};
+use crate::error::{Exit, IoContext, Result};
 use crate::sys::{interrupt, terminal};
 use crate::target::{EngineChoice, Setup};
 
@@ -102,18 +105,41 @@ fn one_line(error: &clap::Error) -> String {
 
 /// Runs the command line of the `pplfuzz` program.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let exit = run().and_then(|exit| terminal::check_output().map(|()| exit)).unwrap_or_else(|error| {
+        terminal::log(&format!("error: {error}\n"));
+        error.exit()
+    });
+    ExitCode::from(exit as u8)
+}
+
+/// A shell leaves the `~` in `--out=~/x` and in a quoted path alone.
+fn expanding_home(command: clap::Command) -> clap::Command {
+    let expand = |path: PathBuf| path.to_str().map_or(path.clone(), |word| sides::expand_home(word).into());
+    let takes_path = |argument: &Arg| argument.get_value_parser().type_id() == ValueParser::path_buf().type_id();
+    let parser = PathBufValueParser::new().map(expand);
+    let command = command
+        .mut_args(|argument| if takes_path(&argument) { argument.value_parser(parser.clone()) } else { argument });
+    command.mut_subcommands(expanding_home)
+}
+
+fn run() -> Result<Exit> {
+    let cli = match expanding_home(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches))
+    {
         Ok(cli) => cli,
-        Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-            help.exit()
+        Err(help) if !help.use_stderr() => {
+            let printed = help
+                .print()
+                .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
+            return printed.map(|()| Exit::Clean).cannot("write to", "standard output");
         }
+        Err(help) if help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => help.exit(),
         Err(error) => {
             terminal::log(&one_line(&error));
-            return ExitCode::from(Exit::BadInput as u8);
+            return Ok(Exit::BadInput);
         }
     };
     interrupt::listen();
-    let result = match cli.command {
+    match cli.command {
         Command::Completions(arguments) => manual::completions(arguments),
         Command::Man => manual::man(),
         Command::Fuzz(arguments) => fuzz::run(arguments),
@@ -124,10 +150,5 @@ pub fn main() -> ExitCode {
         Command::Bisect(arguments) => bisect::run(arguments),
         Command::Corpus(arguments) => corpus::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
-    };
-    let exit: Exit = result.unwrap_or_else(|error| {
-        terminal::log(&format!("error: {error}\n"));
-        error.exit()
-    });
-    ExitCode::from(exit as u8)
+    }
 }

@@ -1,6 +1,5 @@
 //! `pplfuzz model`
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -9,8 +8,9 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
 use super::print;
-use crate::error::{Exit, IoContext, Result, bad_input};
+use crate::error::{Exit, Result, bad_input};
 use crate::model::{Dimension, ModelFacts, Recipe, Twin, WeightType, families};
+use crate::store;
 use crate::sys::files;
 use crate::sys::terminal::say;
 
@@ -113,7 +113,7 @@ fn new(arguments: New, json: bool) -> Result<()> {
     recipe.pre_tokenizer = arguments.pre_tokenizer.unwrap_or(recipe.pre_tokenizer);
     recipe.large_activations |= arguments.large_activations;
 
-    fs::write(&output, recipe.to_gguf()?).cannot("write", &output)?;
+    store::write_named(&output, &recipe.to_gguf()?)?;
     let facts = recipe.facts();
     if json {
         print::json(&json!({ "path": output.to_string_lossy(), "recipe": recipe, "facts": facts }));
@@ -130,7 +130,7 @@ fn twin(model: &Path, output: &Path, json: bool) -> Result<()> {
         bad_input!("{} is the model itself; name another file", output.display());
     }
     let twin = Twin::of(model)?;
-    fs::write(output, twin.to_gguf()?).cannot("write", output)?;
+    store::write_named(output, &twin.to_gguf()?)?;
     let facts = twin.facts();
     if json {
         print::json(&json!({ "path": output.to_string_lossy(), "original": original, "facts": facts }));

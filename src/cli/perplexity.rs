@@ -9,7 +9,7 @@ use crate::case::{Run, Side, Text};
 use crate::compare::{Harness, Which};
 use crate::error::{Error, Exit, Result, bad_input};
 use crate::result::{FailureKind, Stage};
-use crate::sys::terminal::{self, say};
+use crate::sys::terminal::{self, note, say};
 use crate::target::EngineChoice;
 
 #[derive(Debug, Args)]
@@ -44,6 +44,7 @@ pub fn run(Arguments { mut common, words }: Arguments) -> Result<Exit> {
     let setup = common.setup()?;
     let model = sides::open_model(Path::new(&model), &setup)?;
     let build = sides::open_build(&side, &setup)?;
+    sides::cpu_warning(&build, &side).inspect(|warning| note!("warning: {warning}"));
     let run = Run::new(model, sides::with_default_threads(side), text);
 
     let mut harness = Harness::new([build.clone(), build]);

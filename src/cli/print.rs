@@ -5,7 +5,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::case::{Relation, Side};
-use crate::report::{self, CoverageRow};
+use crate::report;
+use crate::report::campaign::CoverageRow;
 use crate::result::{Comparison, Failure, Finding, SideResult, Verdict};
 use crate::search::Totals;
 use crate::sys::terminal::say;

@@ -14,11 +14,11 @@ use crate::case::{Relation, Side};
 use crate::error::{Error, Exit, IoContext, Result};
 use crate::generate::Length;
 use crate::model::WeightType;
-use crate::report::{self, CampaignPage, CoverageRow, IndexEntry};
+use crate::report::campaign::{self, CampaignPage, CoverageRow, IndexEntry};
 use crate::result::Finding;
 use crate::search::{Search, Totals};
 use crate::store::Findings;
-use crate::sys::terminal::{self, Status, note, say};
+use crate::sys::terminal::{self, StatusLine, note, say};
 use crate::target::Build;
 use crate::triage::{Event, TriageOptions};
 
@@ -63,7 +63,7 @@ pub struct Progress<'a> {
     start: Instant,
     json: bool,
     totals: Totals,
-    status: Status,
+    status: StatusLine,
     last_shown: Instant,
     first_comparison: Option<Duration>,
     first_minimal: Option<Duration>,
@@ -74,7 +74,7 @@ impl<'a> Progress<'a> {
     pub fn new(options: &'a TriageOptions, builds: &[Arc<Build>; 2], start: Instant, json: bool) -> Progress<'a> {
         let mut builds: Vec<String> = builds.iter().map(|build| build.name.clone()).collect();
         builds.dedup();
-        let (totals, status) = (Totals::default(), Status::start());
+        let (totals, status) = (Totals::default(), StatusLine::start());
         Progress {
             options,
             builds,
@@ -280,6 +280,6 @@ impl<'a> Progress<'a> {
         });
         let (seed, comparisons, builds) = (self.options.seed, self.totals.comparisons, self.builds.clone());
         let page = CampaignPage { seed, comparisons, seconds, builds, findings: entries.collect(), coverage, notes };
-        self.options.findings.write_file("index.html", report::index(&page)).map(drop)
+        self.options.findings.write_file("index.html", campaign::index(&page)).map(drop)
     }
 }

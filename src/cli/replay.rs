@@ -139,7 +139,7 @@ impl Replayer<'_> {
         let options = &self.arguments.builds;
         let load_options = options.trust.load_options(self.arguments.model.as_deref());
         let mut stored = Stored::open(path)?;
-        if stored.fault().is_none() {
+        if !stored.is_finding() {
             let case = stored.case(&load_options, &self.setup)?;
             let builds = options.builds_for_case(&case, &self.setup)?;
             return Ok(Row::new(path, &self.harness(builds).replay_case(&case)?, None, Vec::new()));
@@ -211,6 +211,7 @@ impl Row {
         let variant = match replayed.variant {
             Variant::Minimal => "it",
             Variant::Amplified => "the amplified case",
+            Variant::StandIn => "the case on the twin",
             Variant::Original => "the case on the original model",
         };
         if replayed.verdict() == Verdict::Indistinguishable {

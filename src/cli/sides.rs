@@ -8,6 +8,7 @@ use clap::Args;
 
 use crate::case::{Case, Draw, Expect, Knob, Model, ParsedSide, Relation, Run, Side, Text, limits};
 use crate::error::{Error, IoContext, Result, bad_input};
+use crate::model::NOT_CAUSAL;
 use crate::sys::host;
 use crate::sys::terminal::note;
 use crate::target::{Build, Setup};
@@ -40,12 +41,16 @@ pub struct Sides {
     pub chunk_bound: Option<u32>,
     /// Whether they differ only in how they use devices, and there are none.
     pub run_alike: bool,
+    /// What a clean result would leave untested, unknown to the user.
+    pub warnings: Vec<String>,
 }
 
-/// Does what a shell would have done to a word outside quotes.
+/// Does what a shell would have done to a word outside quotes, unless there is a file that is really named so.
 pub fn expand_home(word: &str) -> String {
     match (word.strip_prefix('~'), host::home()) {
-        (Some(rest), Some(home)) if rest.is_empty() || rest.starts_with('/') => format!("{}{rest}", home.display()),
+        (Some(rest), Some(home)) if (rest.is_empty() || rest.starts_with('/')) && !Path::new(word).exists() => {
+            format!("{}{rest}", home.display())
+        }
         _ => word.to_owned(),
     }
 }
@@ -101,6 +106,20 @@ pub fn open_build(side: &Side, setup: &Arc<Setup>) -> Result<Arc<Build>> {
     Ok(build)
 }
 
+fn needs_device(knob: &Knob) -> bool {
+    knob.spec().draw == Draw::Placement && !Relation::Override.knobs().contains(knob)
+}
+
+/// llama.cpp takes `-ngl 99` without a word where it has nothing to offload to.
+pub fn cpu_warning(build: &Build, side: &Side) -> Option<String> {
+    let asks = |(knob, value): &(Knob, &str)| {
+        needs_device(knob) && !["0", "none"].contains(value) && knob.spec().default != Some(value)
+    };
+    let (knob, _) = side.knobs.iter().find(asks).filter(|_| !build.capabilities().has_gpu())?;
+    let (flag, name) = (knob.spelling(), &build.name);
+    Some(format!("only the CPU is tested: {flag} is given, but the build {name} has no GPU or other device"))
+}
+
 fn check(build: &Build, side: &Side) -> Result<()> {
     build.objection(side).map_or(Ok(()), |objection| Err(Error::Input(objection)))?;
     let named = side.knobs.get(Knob::Devices).unwrap_or("none").split(',');
@@ -116,7 +135,9 @@ fn check(build: &Build, side: &Side) -> Result<()> {
 
 /// Checks a user's model, and makes its path absolute, so that a finding can be replayed from any folder.
 pub fn open_model(path: &Path, setup: &Setup) -> Result<Model> {
-    setup.models.facts(&Model::File(path.to_owned()))?;
+    if setup.models.facts(&Model::File(path.to_owned()))?.is_non_causal {
+        bad_input!("{} is an encoder or another model that is not causal: it {NOT_CAUSAL}", path.display());
+    }
     Ok(Model::File(std::path::absolute(path).cannot("read", path)?))
 }
 
@@ -182,20 +203,15 @@ impl SideArguments {
         } else {
             open_build(&b, setup)?
         };
-        let needs_device =
-            |knob: &Knob| knob.spec().draw == Draw::Placement && !Relation::Override.knobs().contains(knob);
+        let has_gpu = build_a.capabilities().has_gpu() || build_b.capabilities().has_gpu();
         let differences = a.knobs.differences(&b.knobs);
-        let mut run_alike = false;
-        if let Some(knob) = differences
-            .iter()
-            .find(|knob| needs_device(knob))
-            .filter(|_| build_a.capabilities().gpus().chain(build_b.capabilities().gpus()).next().is_none())
-        {
-            let cause = format!("the sides differ in {}, but no GPU or other device was found", knob.spelling());
-            note!("{cause}");
-            run_alike = build_a.is_same(&build_b) && differences.iter().all(needs_device);
-        }
-        Ok(Sides { builds: [build_a, build_b], sides: [a, b], models, chunk_bound, run_alike })
+        let run_alike =
+            !has_gpu && build_a.is_same(&build_b) && !differences.is_empty() && differences.iter().all(needs_device);
+        let mut warnings: Vec<String> =
+            [(&build_a, &a), (&build_b, &b)].into_iter().filter_map(|(build, side)| cpu_warning(build, side)).collect();
+        warnings.dedup();
+        warnings.iter().for_each(|warning| note!("warning: {warning}"));
+        Ok(Sides { builds: [build_a, build_b], sides: [a, b], models, chunk_bound, run_alike, warnings })
     }
 
     /// The one case that `compare` runs, with llama-perplexity's defaults for all that isn't named.

@@ -196,7 +196,7 @@ impl Harness {
     }
 
     pub fn expectation(&self, case: &Case) -> Result<Expect> {
-        Ok(rules::expectation(case, &self.facts(&case.a.model)?, self.builds[0].capabilities().has_gpu()))
+        Ok(rules::expectation(case, &self.facts(&case.a.model)?, self.builds[0].capabilities().backends()))
     }
 
     /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.
@@ -229,6 +229,7 @@ impl Harness {
             settle_failures(&mut comparison);
             return Ok(comparison);
         };
+        comparison.declined = [&a, &b].into_iter().find_map(|kept| kept.scores.declined.clone());
         if case.a.text == case.b.text && a.scores.tokens != b.scores.tokens {
             let same = a.scores.tokens.iter().zip(b.scores.tokens.iter()).take_while(|(a, b)| a == b).count();
             return Ok(Comparison {

@@ -162,6 +162,7 @@ fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)>
         shape: node.shape,
         backend: node.backend.clone(),
         relative_difference: pair.distance?,
+        arguments: single.map(|node| node.arguments.clone()).unwrap_or_default(),
     };
     let remark = single.is_none().then(|| {
         let [a, b] = paths.map(|paths| {

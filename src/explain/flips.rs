@@ -6,8 +6,6 @@ use crate::error::Result;
 use crate::model::WeightType;
 use crate::result::Flip;
 
-pub const BOTH: &str = "both";
-
 pub struct Change {
     words: String,
     sides: &'static str,
@@ -66,7 +64,7 @@ fn asked_for(probe: &Probe) -> Result<Vec<Change>> {
     if let Some(recipe) = case.recipe() {
         changes.extend([WeightType::F16, WeightType::F32].map(|weights| Change {
             words: format!("{} weights", weights.name().to_uppercase()),
-            sides: BOTH,
+            sides: Flip::BOTH,
             case: Some(case.with_model(&Model::Generated(recipe.with_weights(weights)))),
         }));
     }
@@ -141,7 +139,7 @@ fn on_both(probe: &Probe, knob: Knob, value: Option<&str>) -> Change {
     if lacks_b {
         case.b = original.b.clone();
     }
-    Change { words: words(knob, value), sides: BOTH, case: Some(case) }
+    Change { words: words(knob, value), sides: Flip::BOTH, case: Some(case) }
 }
 
 fn words(knob: Knob, value: Option<&str>) -> String {

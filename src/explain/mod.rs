@@ -11,10 +11,10 @@ mod tracing;
 
 use std::time::Duration;
 
-use crate::case::{Case, Knob};
+use crate::case::Case;
 use crate::compare::{Harness, Mode};
 use crate::error::Result;
-use crate::result::{Evidence, Explanation, Flip, Rate, Trace};
+use crate::result::{Evidence, Explanation, Rate, Trace};
 use crate::sys::Deadline;
 pub use bisect::{Bisection, State};
 use probe::Probe;
@@ -53,16 +53,4 @@ pub fn trace(harness: &mut Harness, case: &Case) -> Result<Option<Trace>> {
         }
     }
     Ok(None)
-}
-
-impl Explanation {
-    /// The flips of both sides under which the fault goes away, switches first.
-    pub fn cures(&self) -> Vec<&Flip> {
-        let is_switch =
-            |flip: &Flip| Knob::ALL.iter().any(|knob| knob.is_switch() && flip.change.contains(knob.spelling()));
-        let mut cures: Vec<&Flip> =
-            self.flips.iter().filter(|flip| flip.sides == flips::BOTH && flip.fault_stays == Some(false)).collect();
-        cures.sort_by_key(|flip| !is_switch(flip));
-        cures
-    }
 }

@@ -166,9 +166,8 @@ impl<'a> Probe<'a> {
 fn read(fault: &Comparison, case: &Case, now: &Comparison) -> Answer {
     let verdict = now.verdict;
     let known = |stays| Answer { verdict, fault_stays: Some(stays), remark: None };
-    let is_gross = |verdict| matches!(verdict, Verdict::Wrong | Verdict::NonFinite);
-    let is_alike =
-        now.matches(fault) || (is_gross(verdict) && (is_gross(fault.verdict) || fault.verdict == Verdict::Rounding));
+    let is_alike = now.matches(fault)
+        || (verdict.is_bad_logits() && (fault.verdict.is_bad_logits() || fault.verdict == Verdict::Rounding));
     match verdict {
         Verdict::Skipped => Answer::unknown(verdict, now.remark.as_deref().unwrap_or("it can't be run")),
         _ if is_alike && now.is_finding(case) => known(true),

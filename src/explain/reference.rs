@@ -68,7 +68,7 @@ fn against_reference(probe: &mut Probe, side: usize, ubatch: u32) -> Result<Opti
 
 fn by_failure(probe: &mut Probe) -> Result<Option<String>> {
     let comparison = &probe.evidence.comparison;
-    let fails = [&comparison.a, &comparison.b].map(|side| side.failure.is_some() || side.non_finite.is_some());
+    let fails = [&comparison.a, &comparison.b].map(|side| side.is_faulty());
     let Some(side) = fails.iter().position(|fails| *fails) else { return Ok(None) };
     let run = reference([&probe.evidence.case.a, &probe.evidence.case.b][side], 1);
     let seconds = cost::seconds(&run, &probe.harness.facts(&run.model)?, run.batching().chunks.unwrap_or(1) as usize);
@@ -89,7 +89,7 @@ fn departures(probe: &mut Probe, ubatch: u32) -> Result<Option<Departures>> {
     let mut departs = [false; 2];
     for (side, departs) in departs.iter_mut().enumerate() {
         match against_reference(probe, side, ubatch)? {
-            Some(comparison) if comparison.a.failure.is_none() && comparison.a.non_finite.is_none() => {
+            Some(comparison) if !comparison.a.is_faulty() => {
                 *departs = comparison.verdict > Verdict::Rounding;
             }
             _ => return Ok(None),

@@ -52,7 +52,7 @@ fn finish(space: &Space, wanted: Constraints, mut drawn: Knobs, random: &mut imp
     let mut case = Case { a, b, relation: wanted.relation, expect: space.expect };
     relations::derive(space, wanted, &mut case, random)?;
     let aligned = rules::align(&mut case);
-    case.expect = rules::expectation(&case, wanted.facts, space.has_device());
+    case.expect = space.expectation(&case, wanted.facts);
     (aligned && space.allows(&case, wanted.facts)).then_some(case)
 }
 

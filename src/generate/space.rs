@@ -17,6 +17,7 @@ pub struct Testbed {
     pub max_sequences: u32,
     /// Whether the engines take routes and preludes.
     pub routes: bool,
+    pub blas: bool,
     pub two_builds: bool,
     pub cores: u32,
 }
@@ -30,6 +31,7 @@ impl Testbed {
             gpus: a.gpus().map(|device| device.name.clone()).filter(on_both).collect(),
             max_sequences: a.max_sequences.min(b.max_sequences),
             routes: a.routes && b.routes,
+            blas: a.backends().blas,
             two_builds: !builds[0].is_same(&builds[1]),
             cores,
         }
@@ -88,6 +90,10 @@ impl Space {
 
     pub fn has_device(&self) -> bool {
         !self.testbed.gpus.is_empty()
+    }
+
+    pub fn expectation(&self, case: &Case, facts: &ModelFacts) -> Expect {
+        rules::expectation(case, facts, rules::Backends { gpu: self.has_device(), blas: self.testbed.blas })
     }
 
     pub fn is_free(&self, knob: Knob) -> bool {

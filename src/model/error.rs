@@ -19,7 +19,7 @@ pub enum ModelError {
     OutOfMemory { bytes: u64 },
     #[error("cannot read the model {}: {cause}", path.display())]
     Read { path: PathBuf, cause: HeaderError },
-    #[error("cannot write a generated model to {}: {cause}", path.display())]
+    #[error("cannot write a generated model to the cache (PPLFUZZ_CACHE can name another) in {}: {cause}", path.display())]
     Write { path: PathBuf, cause: io::Error },
 }
 

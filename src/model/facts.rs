@@ -34,7 +34,12 @@ pub struct ModelFacts {
     pub weights: String,
     pub parameters: u64,
     pub bytes: u64,
+    /// Whether the header says that tokens see later ones, or holds an encoder. Some such models don't say.
+    #[serde(skip)]
+    pub is_non_causal: bool,
 }
+
+pub const NOT_CAUSAL: &str = "doesn't predict each token from those before it, as a perplexity needs";
 
 impl ModelFacts {
     pub fn read(path: &Path) -> Result<Self, ModelError> {
@@ -84,6 +89,8 @@ impl ModelFacts {
                 .to_owned(),
             parameters: header.parameters(),
             bytes: header.bytes,
+            is_non_causal: header.setting("attention.causal").is_some_and(|causal| causal.integers().eq([0]))
+                || has_role("enc."),
         }
     }
 }

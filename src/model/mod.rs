@@ -26,7 +26,7 @@ mod weights;
 pub use cache::ModelCache;
 pub use dimension::{Dimension, Shape};
 pub use error::{HeaderError, ModelError};
-pub use facts::ModelFacts;
+pub use facts::{ModelFacts, NOT_CAUSAL};
 pub use families::families;
 pub use gguf::{Header, Tensor, Value};
 pub use recipe::Recipe;

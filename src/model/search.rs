@@ -105,6 +105,22 @@ impl Recipe {
         attempts.find(|recipe| recipe != self && recipe.fits(limit)).unwrap_or_else(|| self.clone())
     }
 
+    /// As much of this recipe as another family can take: all of the shape that the two share, or else its heads.
+    pub fn moved_to(&self, family: &str) -> Option<Self> {
+        let default = Self::new(family, self.weights, self.seed).ok()?;
+        let default =
+            Self { pre_tokenizer: self.pre_tokenizer.clone(), large_activations: self.large_activations, ..default };
+        let heads = [Dimension::KvHeads, Dimension::HeadsPerKvHead, Dimension::HeadSize];
+        let mut moved = [Dimension::ALL, &heads, &[]].into_iter().map(|kept| {
+            let mut recipe = default.clone();
+            let is_shared =
+                |(dimension, _): &(Dimension, u32)| kept.contains(dimension) && default.shape.contains_key(dimension);
+            recipe.shape.extend(self.shape.clone().into_iter().filter(is_shared));
+            recipe
+        });
+        moved.find(|recipe| recipe.validate().is_ok())
+    }
+
     /// Valid recipes that are one step simpler, boldest first.
     pub fn simpler(&self) -> Vec<Self> {
         let Ok(family) = Family::named(&self.family) else { return Vec::new() };

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::case::quote;
-use crate::store::without_home;
+use crate::store::{around_home, without_home};
 
 const C_LINE_WIDTH: usize = 108;
 
@@ -44,18 +44,9 @@ pub fn readable(text: &str) -> String {
     without_home(text).chars().map(visible).collect()
 }
 
-/// The pieces of a word between the places where it names the home folder.
-pub fn around_home(word: &str) -> Vec<String> {
-    match without_home(word) {
-        short if short != word => short.split('~').map(String::from).collect(),
-        short if short.starts_with("~/") => vec![String::new(), short[1..].to_owned()],
-        short => vec![short],
-    }
-}
-
 /// One shell word, in which the home folder is that of whoever runs it.
 pub fn shell(word: &str) -> String {
-    let pieces = around_home(word);
+    let pieces = around_home(&word.replace('\0', ""));
     let quoted = |piece: &String| if piece.is_empty() && pieces.len() > 1 { String::new() } else { quote(piece) };
     pieces.iter().map(quoted).collect::<Vec<_>>().join("\"$HOME\"")
 }

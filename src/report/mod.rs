@@ -1,6 +1,7 @@
 //! From a finding to the files that a maintainer reads and runs. Nothing here does I/O.
 
 mod calls;
+pub mod campaign;
 mod chart;
 mod escape;
 mod facts;
@@ -17,37 +18,8 @@ use serde::Serialize;
 
 use crate::case::Model;
 use crate::result::Finding;
-use crate::result::Verdict;
 use crate::store::RunFiles;
 use crate::target::Build;
-
-/// What a campaign's index page shows.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct CampaignPage {
-    pub seed: u64,
-    pub comparisons: u64,
-    pub seconds: f64,
-    pub builds: Vec<String>,
-    pub findings: Vec<IndexEntry>,
-    pub coverage: Vec<CoverageRow>,
-    pub notes: Vec<String>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct IndexEntry {
-    /// Relative to the index page.
-    pub folder: String,
-    pub verdict: Verdict,
-    pub chunk_tokens: u32,
-    pub cause: String,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct CoverageRow {
-    pub title: String,
-    /// A count of zero means not covered.
-    pub counts: Vec<(String, u64)>,
-}
 
 /// The names and contents of a finding's reproducers and reports. `stock_output` is what repro.sh printed on the
 /// finding's own builds, with a last line `exit code N`.
@@ -62,10 +34,6 @@ pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<
     ];
     files.extend(stock_output.map(|output| ("stock-output.txt", escape::readable(output.trim_end()) + "\n")));
     files.into_iter().map(|(name, content)| (name.to_owned(), content.into_bytes())).collect()
-}
-
-pub fn index(page: &CampaignPage) -> Vec<u8> {
-    render("index.html", escape::for_readers(page)).into_bytes()
 }
 
 /// The command that replays the finding saved at `path`.
@@ -106,7 +74,9 @@ fn render(name: &str, context: impl Serialize) -> String {
     templates.set_keep_trailing_newline(true);
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     escape::add_filters(&mut templates);
-    for (name, source) in templates!("repro.sh" "repro.c" "issue.md" "layout.html" "report.html" "index.html") {
+    for (name, source) in
+        templates!("repro.sh" "repro.c" "issue.md" "layout.html" "report.html" "index.html" "summary.md")
+    {
         templates.add_template(name, source).expect("the embedded templates parse");
     }
     let rendered = templates.get_template(name).and_then(|template| template.render(context));

@@ -4,13 +4,13 @@ use minijinja::context;
 use serde::Serialize;
 
 use super::calls;
-use super::escape::{around_home, c_string};
+use super::escape::c_string;
 use super::fault::{Fault, Symptom};
 use super::script::inherited_switches;
 use super::settings::{context_settings, literal, model_settings};
 use crate::case::{Batching, Case, Expect, Knob, Model, Run, Text};
 use crate::result::{Evidence, Finding, Stage, Variant};
-use crate::store::{FileNames, RunFiles, file_names};
+use crate::store::{FileNames, RunFiles, around_home, file_names};
 
 /// One run, as statements.
 #[derive(Serialize)]
@@ -147,7 +147,7 @@ fn runs(last: &Run, models: &[&Model], texts: &[&Text]) -> Vec<ProgramRun> {
 }
 
 fn set_variable(name: &str, value: &str) -> String {
-    match &around_home(value)[..] {
+    match &around_home(&value.replace('\0', ""))[..] {
         [value] => format!("setenv({}, {}, 1);", literal(name), literal(value)),
         pieces => {
             let format = pieces.iter().map(|piece| piece.replace('%', "%%")).collect::<Vec<_>>().join("%1$s");

@@ -6,7 +6,7 @@ use super::*;
 use crate::case::{Case, Expect, Kind, Knob, Pattern, Relation, Run, Side};
 use crate::result::{
     BuildInfo, Comparison, Difference, Evidence, Explanation, Failure, FailureKind, Flip, Noise, Position, Precision,
-    Rate, SideResult, Stage, Tensor, Trace,
+    Rate, SideResult, Stage, Tensor, Trace, Verdict,
 };
 
 const NASTY: &str = "</script><img src=x> ``` `id` $(id) \"'\\ ??/ */ |\0\n# {{ x }}";
@@ -43,12 +43,14 @@ fn finding(verdict: Verdict, expect: Expect, b: Run) -> Finding {
         shape: [8, 8, 1, 1],
         backend: "CPU".into(),
         relative_difference: 0.5,
+        arguments: Vec::new(),
     };
     let case = Case { a: run("-t 1"), b, relation: Relation::Given, expect };
     Finding {
         minimal: Evidence { case, comparison, rate: Rate { hits: 3, runs: 10 } },
         amplified: None,
         original: None,
+        stand_in: None,
         cause: NASTY.into(),
         fully_shrunk: true,
         builds: [build.clone(), build],
@@ -212,19 +214,4 @@ fn the_replay_command_names_builds_and_typed_variables() {
         replay_command(&finding, "f"),
         "pplfuzz replay f --build-a builtin --build-b 'my build' --allow-env MODE"
     );
-}
-
-#[test]
-fn the_index_links_each_finding_and_shows_what_was_not_covered() {
-    let entry = IndexEntry { folder: "a b#c".into(), verdict: Verdict::Crash, chunk_tokens: 4751, cause: NASTY.into() };
-    let counts = vec![("threads".into(), 1200), ("split".into(), 0)];
-    let coverage = vec![CoverageRow { title: "Relations".into(), counts }];
-    let page = CampaignPage { seed: u64::MAX, findings: vec![entry], coverage, ..CampaignPage::default() };
-    let page = String::from_utf8(index(&page)).unwrap();
-    for wanted in
-        ["a%20b%23c/report.html", "4,751", "Relations: 1 of 2", "split <i>not covered", "18446744073709551615"]
-    {
-        assert!(page.contains(wanted), "{wanted} is not in {page}");
-    }
-    assert!(!page.contains("<img"));
 }

@@ -1,9 +1,7 @@
 //! How a run can fail, and what tells one failure from another.
 
 use std::fmt;
-use std::sync::LazyLock;
 
-use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -39,6 +37,9 @@ pub struct Failure {
     pub signal: Option<i32>,
     /// llama.cpp's last lines.
     pub log: Vec<String>,
+    /// Of a crash in a worker: the names of the functions, innermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub backtrace: Vec<String>,
 }
 
 /// Why a run gave no result.
@@ -71,6 +72,16 @@ const RULE_MESSAGES: &[&str] = &[
     "invalid value for main_gpu",
 ];
 
+/// The loader's words for a model that is newer than the build, or needs what it was compiled without.
+const LACK_MESSAGES: &[&str] = &[
+    "unknown model architecture",
+    "unknown pre-tokenizer",
+    "unknown tokenizer",
+    "invalid ggml type",
+    "unsupported",
+    "not supported",
+];
+
 impl Failure {
     /// Reads the log, which may show that the fault isn't llama.cpp's.
     pub fn new(kind: FailureKind, stage: Stage, message: String, log: Vec<String>) -> Failure {
@@ -84,7 +95,7 @@ impl Failure {
             FailureKind::Refused if stage != Stage::Decode && mentions(RULE_MESSAGES) => FailureKind::Unsupported,
             kind => kind,
         };
-        Failure { kind, stage, message, signal: None, log }
+        Failure { kind, stage, message, signal: None, log, backtrace: Vec::new() }
     }
 
     /// The log line that says most about the cause.
@@ -96,27 +107,16 @@ impl Failure {
         Some(line.trim())
     }
 
+    /// Whether the build cleanly said that it lacks the model's architecture, tokenizer or types.
+    pub fn is_lack_of_support(&self) -> bool {
+        let says_so = |line: &String| LACK_MESSAGES.iter().any(|message| line.contains(message));
+        (self.kind, self.stage) == (FailureKind::Refused, Stage::Load) && self.log.iter().any(says_so)
+    }
+
     /// Whether it happened in the tokenizer, or names the line of llama.cpp that gave up.
     pub fn explains_itself(&self) -> bool {
         let names_line = |reason: &str| reason.split(':').nth(1).is_some_and(|line| line.parse::<u32>().is_ok());
         self.stage == Stage::Tokenize || self.reason().is_some_and(names_line)
-    }
-
-    /// Equal for failures that look like the same fault, whatever the sizes involved.
-    pub fn signature(&self) -> String {
-        // Lines move from build to build, and sizes from case to case; digits inside a name stay.
-        static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\b\d[[:alnum:]]*").expect("a valid pattern"));
-        // A bare abort has nothing but its line to be told by.
-        let telling = |reason: &str| {
-            if reason.ends_with("fatal error") || reason.ends_with("not implemented") {
-                reason.to_owned()
-            } else {
-                NUMBER.replace_all(reason, "N").into_owned()
-            }
-        };
-        let reason = self.reason().map(|reason| format!(": {}", telling(reason)));
-        // Corrupted memory ends in one signal or another by chance.
-        format!("{:?} in {:?}", self.kind, self.stage).to_lowercase() + &reason.unwrap_or_default()
     }
 }
 
@@ -126,15 +126,22 @@ fn without_source_folder(line: String) -> String {
     path.and_then(|path| path.rfind('/')).map_or(line.clone(), |slash| line[slash + 1..].to_owned())
 }
 
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Stage::Load => "loading the model",
+            Stage::Tokenize => "tokenizing",
+            Stage::Context => "making the context",
+            Stage::Decode => "decoding",
+        })
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        match (self.kind, self.stage) {
-            (FailureKind::Unsupported, _) => {}
-            (_, Stage::Load) => f.write_str(" while loading the model")?,
-            (_, Stage::Tokenize) => f.write_str(" while tokenizing")?,
-            (_, Stage::Context) => f.write_str(" while making the context")?,
-            (_, Stage::Decode) => f.write_str(" while decoding")?,
+        if self.kind != FailureKind::Unsupported {
+            write!(f, " while {}", self.stage)?;
         }
         self.reason().map_or(Ok(()), |reason| write!(f, ": {reason}"))
     }
@@ -181,11 +188,9 @@ mod tests {
     }
 
     #[test]
-    fn an_assertion_is_known_by_its_text_and_not_by_its_path_or_line() {
+    fn an_assertion_loses_the_path_of_the_machine_that_built_it() {
         let old = crash("/a/ggml.c:10: GGML_ASSERT(n / 2 > 0) failed");
         assert_eq!(old.reason(), Some("ggml.c:10: GGML_ASSERT(n / 2 > 0) failed"));
-        assert_eq!(old.signature(), crash("/b/c/ggml.c:977: GGML_ASSERT(n / 2 > 0) failed").signature());
-        assert_ne!(old.signature(), crash("/a/ggml.c:10: GGML_ASSERT(data) failed").signature());
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! A case whose verdict broke its expectation, and all that is known about it. `store` writes it and `report` shows it.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use super::{BuildInfo, Comparison, Rate};
-use crate::case::Case;
+use super::{Argument, BuildInfo, Comparison, Rate};
+use crate::case::{Case, Knob};
 use crate::sys::host::{self, Hardware};
 
 /// A case, and what it showed.
@@ -22,7 +24,9 @@ pub struct Finding {
     pub amplified: Option<Evidence>,
     /// Where the smallest case is on a twin: the case on the user's own model.
     pub original: Option<Evidence>,
-    /// Findings with equal causes are one finding.
+    /// The text and flags of `original` on a twin, where they show the fault and the smallest case has others.
+    pub stand_in: Option<Evidence>,
+    /// The symptom in words. It is the [signature](Finding::signature) that tells one bug from another.
     pub cause: String,
     /// False while shrinking has yet to start or finish.
     pub fully_shrunk: bool,
@@ -96,6 +100,8 @@ pub struct Tensor {
     pub shape: [i64; 4],
     pub backend: String,
     pub relative_difference: f64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arguments: Vec<Argument>,
 }
 
 /// One of a finding's cases.
@@ -104,16 +110,18 @@ pub enum Variant {
     Minimal,
     Amplified,
     Original,
+    StandIn,
 }
 
 impl Variant {
-    pub const ALL: [Variant; 3] = [Variant::Minimal, Variant::Amplified, Variant::Original];
+    pub const ALL: [Variant; 4] = [Variant::Minimal, Variant::Amplified, Variant::Original, Variant::StandIn];
 
     pub fn of(self, finding: &Finding) -> Option<&Evidence> {
         match self {
             Variant::Minimal => Some(&finding.minimal),
             Variant::Amplified => finding.amplified.as_ref(),
             Variant::Original => finding.original.as_ref(),
+            Variant::StandIn => finding.stand_in.as_ref(),
         }
     }
 }
@@ -125,6 +133,7 @@ impl Finding {
             minimal,
             amplified: None,
             original: None,
+            stand_in: None,
             cause: String::new(),
             fully_shrunk: false,
             builds,
@@ -136,7 +145,57 @@ impl Finding {
         }
     }
 
+    /// The smallest case on the model that the fault was found with.
+    pub fn own_evidence(&self) -> &Evidence {
+        self.original.as_ref().unwrap_or(&self.minimal)
+    }
+
+    /// Whether the smallest case, on a twin, has another text or other flags than the case on the user's model.
+    pub fn has_smaller_twin_case(&self) -> bool {
+        let twin = &self.minimal.case;
+        self.original.as_ref().is_some_and(|original| original.case.with_model(&twin.a.model) != *twin)
+    }
+
     pub fn evidence_mut(&mut self) -> impl Iterator<Item = &mut Evidence> {
-        [&mut self.minimal].into_iter().chain(&mut self.amplified).chain(&mut self.original)
+        [&mut self.minimal].into_iter().chain(&mut self.amplified).chain(&mut self.original).chain(&mut self.stand_in)
+    }
+}
+
+impl Explanation {
+    /// The flips of both sides under which the fault goes away, switches first.
+    pub fn cures(&self) -> Vec<&Flip> {
+        let is_switch =
+            |flip: &Flip| Knob::ALL.iter().any(|knob| knob.is_switch() && flip.change.contains(knob.spelling()));
+        let mut cures: Vec<&Flip> =
+            self.flips.iter().filter(|flip| flip.sides == Flip::BOTH && flip.fault_stays == Some(false)).collect();
+        cures.sort_by_key(|flip| !is_switch(flip));
+        cures
+    }
+}
+
+impl Flip {
+    pub const BOTH: &str = "both";
+}
+
+impl Tensor {
+    pub fn weight(&self) -> Option<&Argument> {
+        self.arguments.iter().find(|argument| argument.weight.is_some())
+    }
+}
+
+/// What a finding means for the build under test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    New,
+    /// The base has it too, or `--known` lists it.
+    Known,
+    /// Only the base has it.
+    Fixed,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["new", "known", "fixed"][*self as usize])
     }
 }

@@ -1,6 +1,7 @@
 //! A summary of every tensor that a traced run computed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +26,26 @@ pub struct Node {
     pub order: usize,
     /// Each computed input after its place among the arguments. Passes with different graphs add to it.
     pub inputs: BTreeSet<(usize, NodeId)>,
+    pub arguments: Vec<Argument>,
     pub sketch: Sketch,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Argument {
+    /// Its name in the GGUF, if it is a weight.
+    pub weight: Option<String>,
+    #[serde(rename = "type")]
+    pub element_type: String,
+    pub shape: [i64; 4],
+}
+
+impl fmt::Display for Argument {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rank = self.shape.iter().rposition(|length| *length != 1).unwrap_or(0) + 1;
+        let shape: Vec<String> = self.shape[..rank].iter().map(i64::to_string).collect();
+        self.weight.iter().try_for_each(|name| write!(f, "{name} "))?;
+        write!(f, "{}[{}]", self.element_type, shape.join(","))
+    }
 }
 
 impl Node {

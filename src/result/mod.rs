@@ -1,4 +1,4 @@
-//! What runs and comparisons give, as plain data: rows of logits, failures, verdicts and findings.
+//! What runs and comparisons give, as plain data: rows of logits, failures, verdicts, findings and signatures.
 
 mod build_info;
 mod difference;
@@ -10,6 +10,7 @@ mod logits;
 mod noise;
 mod rate;
 mod scores;
+mod signature;
 mod sketch;
 mod verdict;
 
@@ -17,11 +18,12 @@ pub use build_info::{BuildInfo, Device};
 pub use difference::{Difference, Position, RowDifference, comparable_rows};
 pub use divergence::divergence;
 pub use failure::{Failure, FailureKind, Stage, Stop};
-pub use finding::{Evidence, Explanation, Finding, Flip, Origin, Tensor, Trace, Variant};
-pub use graph::{Graph, Node, NodeId, is_view};
+pub use finding::{Evidence, Explanation, Finding, Flip, Origin, Status, Tensor, Trace, Variant};
+pub use graph::{Argument, Graph, Node, NodeId, is_view};
 pub use logits::{KeptRows, Logits, little_endian, rows_that_fit};
 pub use noise::{Level, Noise, NoiseSources, Precision};
 pub use rate::Rate;
 pub use scores::{Chunk, RowScore, Scores, Summary, Tokens};
+pub use signature::{Condition, FailureSite, Likeness, Match, Role, Signature, Site, conditions, group};
 pub use sketch::Sketch;
 pub use verdict::{Comparison, SideResult, Verdict};

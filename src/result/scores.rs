@@ -63,6 +63,8 @@ pub struct Scores {
     /// For each row, a name for the tokens that it should have seen.
     pub names: Vec<u64>,
     pub logits: Logits,
+    /// A step of the route that the build declined.
+    pub declined: Option<String>,
     /// False where the engine saw rounded log-probabilities, and not the logits.
     pub exact: bool,
     /// The stock tool's own two lines, where the rows are only worked out from those.
@@ -99,7 +101,17 @@ impl Scores {
     pub fn new(tokens: Tokens, run: &Run, exact: bool, scratch: &Path) -> Scores {
         let (batching, logits) = (run.batching(), Logits::new(scratch));
         let names = row_names(&tokens, batching);
-        Scores { tokens, batching, vocabulary: 0, rows: Vec::new(), names, logits, exact, printed: None }
+        Scores {
+            tokens,
+            batching,
+            vocabulary: 0,
+            rows: Vec::new(),
+            names,
+            logits,
+            exact,
+            declined: None,
+            printed: None,
+        }
     }
 
     fn chunks(&self) -> impl Iterator<Item = &[RowScore]> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Difference, Failure, FailureKind, Noise, Position, Summary};
+use super::{Difference, Failure, FailureKind, FailureSite, Noise, Position, Summary};
 use crate::case::{Case, Expect, Relation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -55,6 +55,18 @@ impl Verdict {
         }
     }
 
+    /// Lower is worse. What nobody notices comes before what ends a run.
+    pub(crate) fn rank(self) -> usize {
+        use Verdict::*;
+        let worst_first = [Wrong, NonFinite, Tokens, Crash, Hang, Refused, Rounding];
+        worst_first.iter().take_while(|verdict| **verdict != self).count()
+    }
+
+    /// One fault may give wrong logits on one run, and NaN on the next.
+    pub(crate) fn is_bad_logits(self) -> bool {
+        matches!(self, Verdict::Wrong | Verdict::NonFinite)
+    }
+
     pub fn breaks(self, expect: Expect) -> bool {
         self > Verdict::Rounding || (self == Verdict::Rounding && expect == Expect::Identical)
     }
@@ -92,11 +104,20 @@ pub struct Comparison {
     pub noise: Option<Noise>,
     /// Why it was skipped, where the tokens part, or what settled a doubt.
     pub remark: Option<String>,
+    /// A step that the build declined, so that the verdict says nothing about it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declined: Option<String>,
+}
+
+impl SideResult {
+    pub fn is_faulty(&self) -> bool {
+        self.failure.is_some() || self.non_finite.is_some()
+    }
 }
 
 impl Comparison {
     pub fn new(verdict: Verdict, a: SideResult, b: SideResult) -> Comparison {
-        Comparison { verdict, a, b, shared: false, difference: None, noise: None, remark: None }
+        Comparison { verdict, a, b, shared: false, difference: None, noise: None, remark: None, declined: None }
     }
 
     pub fn skipped(reason: String) -> Comparison {
@@ -123,7 +144,13 @@ impl Comparison {
     /// Whether this shows the same kind of fault as `other`.
     pub fn matches(&self, other: &Comparison) -> bool {
         self.verdict == other.verdict
-            && self.failure().map(Failure::signature) == other.failure().map(Failure::signature)
+            && self.failure().zip(other.failure()).is_none_or(|(ours, theirs)| FailureSite::looks_alike(ours, theirs))
+    }
+
+    /// The same on another build, which may word an assertion differently.
+    pub fn is_of_the_kind(&self, other: &Comparison) -> bool {
+        let stage = |comparison: &Comparison| comparison.failure().map(|failure| failure.stage);
+        self.verdict == other.verdict && stage(self) == stage(other)
     }
 
     /// How far the difference stands above the noise; over 1 is `wrong`.

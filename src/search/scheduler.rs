@@ -8,7 +8,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use super::Search;
 use super::budget::Budget;
 use super::coverage::{features, kernel_feature, relation_feature};
-use crate::case::{Case, Knob, Knobs, Model, Relation, Text, rules};
+use crate::case::{Case, Knob, Knobs, Model, Relation, Text};
 use crate::error::Result;
 use crate::generate::{self, Constraints, Length, Random};
 use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
@@ -355,7 +355,7 @@ impl<'a> Scheduler<'a> {
             exact = exact.with_knob(knob, Some("f32"));
         }
         let facts = exact.recipe()?.facts();
-        exact.expect = rules::expectation(&exact, &facts, self.search.space.has_device());
+        exact.expect = self.search.space.expectation(&exact, &facts);
         let is_worthwhile = exact != *case && self.search.space.allows(&exact, &facts);
         is_worthwhile.then_some(Candidate { case: exact, facts, length: candidate.length, inherited: None })
     }

@@ -2,7 +2,7 @@
 
 use super::Shrinker;
 use super::text::plain_text;
-use crate::case::{Case, Kind, Knob, Model, Route, Run, Step};
+use crate::case::{Case, Kind, Knob, Model, Relation, Route, Run, Step};
 use crate::error::Result;
 use crate::model::{Recipe, WeightType, families};
 
@@ -12,15 +12,20 @@ const BOLD_MODEL_STEPS: usize = 3;
 pub fn simpler_model(shrinker: &mut Shrinker) -> Result<()> {
     // The earliest family that shows the fault is what makes two findings of one bug alike.
     if let Some(recipe) = shrinker.best.recipe().cloned() {
+        let on_family = |family: &str| {
+            let defaults = [WeightType::F32, recipe.weights].map(|weights| Recipe::new(family, weights, 0));
+            let defaults = defaults
+                .into_iter()
+                .flatten()
+                .map(|default| Recipe { pre_tokenizer: recipe.pre_tokenizer.clone(), ..default });
+            // A fault that needs a certain shape would otherwise stay in whichever family it was found in.
+            defaults.chain(recipe.moved_to(family))
+        };
         let earlier =
             families().into_iter().take_while(|family| *family != recipe.family).chain([recipe.family.as_str()]);
-        let defaults =
-            earlier.flat_map(|family| [WeightType::F32, recipe.weights].map(|weights| Recipe::new(family, weights, 0)));
-        let defaults =
-            defaults.flatten().map(|default| Recipe { pre_tokenizer: recipe.pre_tokenizer.clone(), ..default });
-        shrinker.attempt_any(
-            defaults.map(|default| on_model(&shrinker.best, &Model::Generated(default))).collect::<Vec<_>>(),
-        )?;
+        let candidates =
+            earlier.flat_map(on_family).map(|simpler| on_model(&shrinker.best, &Model::Generated(simpler)));
+        shrinker.attempt_any(candidates.collect::<Vec<_>>())?;
     }
     // Candidates come boldest first, and those that failed are likely to fail again, so each round starts near where
     // the last one succeeded. The shrinker's fixed point makes up for what that passes over.
@@ -149,7 +154,14 @@ fn simpler_value(shrinker: &mut Shrinker, knob: Knob, runs: Runs) -> Result<()> 
 }
 
 pub fn simpler_route(shrinker: &mut Shrinker) -> Result<()> {
-    let with_route = |case: &Case, route: Route| Case { b: Run { route, ..case.b.clone() }, ..case.clone() };
+    // Two builds take one route. On one build, side A's follows from side B's.
+    let with_route = |case: &Case, route: Route| {
+        let a = Run {
+            route: if case.a.route == case.b.route { route.clone() } else { case.a.route.clone() },
+            ..case.a.clone()
+        };
+        Case { a, b: Run { route, ..case.b.clone() }, ..case.clone() }
+    };
     shrinker.attempt(with_route(&shrinker.best, Route::default()))?;
     for (index, step) in shrinker.best.b.route.steps.clone().into_iter().enumerate() {
         let Step::Decode { sequence, to, calls: sizes, beside } = step else { continue };
@@ -168,6 +180,32 @@ pub fn simpler_route(shrinker: &mut Shrinker) -> Result<()> {
             *route.numbers_mut()[index] = value;
             vec![with_route(best, route)]
         })?;
+    }
+    Ok(())
+}
+
+/// Many relations show one faulty kernel, each with a knob that only serves to get round it. A side against itself
+/// without one of its own knobs needs no such knob, and so is the same case however the fault was found.
+pub fn plainer_relation(shrinker: &mut Shrinker) -> Result<()> {
+    if !shrinker.oracle.may_change_relation() {
+        return Ok(());
+    }
+    for run in [shrinker.best.a.clone(), shrinker.best.b.clone()] {
+        let b = Run { route: Route::default(), prelude: Vec::new(), ..run };
+        for (knob, _) in b.side.knobs.iter().filter(|(knob, _)| !matches!(knob, Knob::Chunk | Knob::Chunks)) {
+            let mut a = b.clone();
+            reset(&mut a, knob);
+            let relation = Relation::derived().iter().find(|relation| relation.knobs().contains(&knob));
+            let case = relation.filter(|_| a != b).map(|&relation| Case {
+                a,
+                b: b.clone(),
+                relation,
+                expect: relation.expect(),
+            });
+            if case.map_or(Ok(false), |case| shrinker.take_if_it_shows(case))? {
+                return Ok(());
+            }
+        }
     }
     Ok(())
 }

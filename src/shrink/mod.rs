@@ -44,6 +44,11 @@ pub trait Oracle {
     fn improved(&mut self, case: &Case, rate: Rate) -> Result<()>;
 
     fn is_out_of_time(&self) -> bool;
+
+    /// Whether any case that shows the fault will do, whatever its sides differ in.
+    fn may_change_relation(&self) -> bool {
+        false
+    }
 }
 
 struct Shrinker<'a> {
@@ -84,6 +89,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
         knobs::simpler_model,
         knobs::simpler_knobs,
         knobs::simpler_route,
+        knobs::plainer_relation,
         text::cut_tails,
         text::make_plain,
     ];
@@ -104,17 +110,22 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
 }
 
 impl Shrinker<'_> {
-    /// Takes the candidate if it is smaller, of the same relation, and shows the fault about as often.
+    /// Takes the candidate if its sides differ in nothing new, it is smaller, and it shows the fault about as often.
     fn attempt(&mut self, mut candidate: Case) -> Result<bool> {
         let differences = |case: &Case| case.a.side.knobs.differences(&case.b.side.knobs);
+        let allowed = differences(&self.best);
+        rules::align(&mut candidate);
+        Ok(differences(&candidate).iter().all(|knob| allowed.contains(knob)) && self.take_if_it_shows(candidate)?)
+    }
+
+    fn take_if_it_shows(&mut self, mut candidate: Case) -> Result<bool> {
         let aligned = rules::align(&mut candidate);
         if candidate.a == candidate.b && candidate.relation != Relation::Given {
             candidate.relation = Relation::Repeat;
         }
-        let (size, allowed) = (Size::of(&candidate), differences(&self.best));
-        let worthwhile =
-            aligned && size < self.size && differences(&candidate).iter().all(|knob| allowed.contains(knob));
-        if !worthwhile || self.oracle.is_out_of_time() || !self.tried.insert(fingerprint(&candidate)) {
+        let size = Size::of(&candidate);
+        if !aligned || size >= self.size || self.oracle.is_out_of_time() || !self.tried.insert(fingerprint(&candidate))
+        {
             return Ok(false);
         }
         let Some((hit, rate)) = self.measure(&mut candidate)? else { return Ok(false) };

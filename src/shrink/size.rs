@@ -18,6 +18,11 @@ pub struct Size {
 }
 
 impl Size {
+    /// Whether it is smaller in more than its model and its text.
+    pub fn is_much_below(&self, other: &Size) -> bool {
+        (self.tokens, self.sequences, self.knobs) < (other.tokens, other.sequences, other.knobs)
+    }
+
     pub fn of(case: &Case) -> Size {
         let sum = |measure: &dyn Fn(&Run) -> u64| case.runs().map(measure).sum::<u64>();
         let settings: Vec<u64> = case.runs().flat_map(|run| settings(&run.side.knobs)).collect();

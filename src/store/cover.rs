@@ -3,11 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
-/// Findings with one cause, on the same builds, are of one fault.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+use crate::result::{Match, Signature};
+
+/// What a stored finding is of.
+#[derive(Clone, Debug)]
 pub struct Fault {
-    pub cause: String,
+    pub signature: Signature,
     pub build_hashes: [String; 2],
+}
+
+impl Fault {
+    /// A stored finding gives way to another only where there is no doubt.
+    pub fn is_surely(&self, other: &Fault) -> bool {
+        self.build_hashes == other.build_hashes && self.signature.compare(&other.signature) == Match::Certain
+    }
 }
 
 /// Of two entries that could stand for each other, the lower is the better.
@@ -20,7 +29,8 @@ pub struct Rank {
 #[derive(Clone, Debug)]
 pub struct Coverage {
     pub features: BTreeSet<u64>,
-    pub fault: Option<Fault>,
+    /// Equal for findings of one fault, and `None` for a pool case.
+    pub fault: Option<usize>,
     pub rank: Rank,
 }
 
@@ -67,7 +77,7 @@ mod tests {
     use super::*;
 
     fn candidate(features: BTreeSet<u64>, cause: Option<u8>, tokens: u64) -> Coverage {
-        let fault = cause.map(|cause| Fault { cause: cause.to_string(), build_hashes: Default::default() });
+        let fault = cause.map(usize::from);
         Coverage { features, fault, rank: Rank { unshrunk: false, tokens } }
     }
 

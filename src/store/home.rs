@@ -25,6 +25,11 @@ pub fn with_home(text: &str) -> String {
     HOMES.first().map_or(text.to_owned(), |home| expand(text, home))
 }
 
+/// The pieces of a word between the places where it names the home folder, in full or as `~`.
+pub fn around_home(word: &str) -> Vec<String> {
+    expand(&without_home(word), "\0").split('\0').map(String::from).collect()
+}
+
 fn is_in_name(c: char) -> bool {
     c.is_alphanumeric() || "-_.~".contains(c)
 }
@@ -42,7 +47,11 @@ fn replace_path_start(text: &str, old: &str, new: &str, may_follow: impl Fn(&str
     for (at, _) in text.match_indices(old) {
         // A path may follow a one-letter option directly, as in `-L/home/me`.
         let mut before = text[..at].chars().rev();
-        let starts_path = !before.next().is_some_and(is_in_name) || before.next() == Some('-');
+        let starts_path = match before.next() {
+            Some('/') => false,
+            Some(c) if is_in_name(c) => before.next() == Some('-') && before.next().is_none_or(char::is_whitespace),
+            _ => true,
+        };
         if starts_path && may_follow(&text[at + old.len()..]) {
             result.extend([&text[copied..at], new]);
             copied = at + old.len();
@@ -78,6 +87,7 @@ mod tests {
             ("/home/me", "~"),
             ("failed to open '/home/me/m.gguf'", "failed to open '~/m.gguf'"),
             ("/home/me:/home/me/lib -L/home/me/x", "~:~/lib -L~/x"),
+            ("/data/~/m.gguf /data/a-b~/c:/home/me/~", "/data/~/m.gguf /data/a-b~/c:~/~"),
             ("/home/meg/x /mnt/home/me/x a ~ b", "/home/meg/x /mnt/home/me/x a ~ b"),
         ] {
             assert_eq!(shorten(text, "/home/me"), short);

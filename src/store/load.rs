@@ -52,16 +52,32 @@ impl Stored {
     }
 
     pub fn finding(&mut self, options: &LoadOptions, setup: &Setup) -> Result<Finding> {
+        self.with_cases(|stored, case| stored.resolve(case, options, setup))
+    }
+
+    /// The finding without its texts and models: enough to sign and to list, and not to run.
+    pub fn outline(&mut self) -> Result<Finding> {
+        self.with_cases(|_, case| {
+            Ok(Case { a: outline(&case.a), b: outline(&case.b), relation: case.relation, expect: case.expect })
+        })
+    }
+
+    pub fn is_finding(&self) -> bool {
+        matches!(self.record, Record::Finding(_))
+    }
+
+    fn with_cases(&mut self, resolve: impl Fn(&mut Stored, &CaseRecord) -> Result<Case>) -> Result<Finding> {
         let Record::Finding(record) = &self.record else {
             bad_input!("{} holds a case that has shown no fault, and no finding", self.path.display())
         };
         let pieces = record.pieces.clone();
         let record = *rewritten(record, with_home)?;
         let mut evidence = |EvidenceRecord { case, rate, comparison }| -> Result<Evidence> {
-            Ok(Evidence { case: self.resolve(&case, options, setup)?, comparison, rate })
+            Ok(Evidence { case: resolve(self, &case)?, comparison, rate })
         };
         let minimal = evidence(record.minimal)?;
         let amplified = record.amplified.map(&mut evidence).transpose()?;
+        let stand_in = record.stand_in.map(&mut evidence).transpose()?;
         // The point of a twin is that its finding can do without the user's model.
         let original = record.original.map(&mut evidence).transpose().unwrap_or_else(|error| {
             note_once(format!("going on without the case on the original model: {error}"));
@@ -71,6 +87,7 @@ impl Stored {
             minimal,
             amplified,
             original,
+            stand_in,
             cause: record.cause,
             fully_shrunk: record.fully_shrunk,
             builds: record.builds,
@@ -95,9 +112,10 @@ impl Stored {
     }
 
     /// `None` for a pool case.
-    pub fn fault(&self) -> Option<Fault> {
-        let Record::Finding(record) = &self.record else { return None };
-        Some(Fault { cause: record.cause.clone(), build_hashes: record.builds.each_ref().map(|b| b.sha256.clone()) })
+    pub fn fault(&mut self) -> Option<Fault> {
+        let finding = self.outline().ok()?;
+        let build_hashes = finding.builds.each_ref().map(|build| build.sha256.clone());
+        Some(Fault { signature: finding.signature(), build_hashes })
     }
 
     pub fn rank(&self) -> Rank {
@@ -251,6 +269,23 @@ impl Stored {
         };
         self.twins.insert(record.clone(), path.clone());
         Ok(path)
+    }
+}
+
+fn outline(run: &RunRecord) -> Run {
+    let SideRecord { build, knobs, variables, .. } = run.side.clone();
+    let model = match &run.model {
+        ModelRecord::Generated { recipe, .. } => Model::Generated(recipe.clone()),
+        ModelRecord::File { path, .. } => Model::File(path.into()),
+        ModelRecord::Twin(twin) => Model::Twin(twin.file.clone().into()),
+    };
+    let side = Side { build, knobs, variables, ..Side::default() };
+    Run {
+        model,
+        side,
+        text: Text::default(),
+        route: run.route.clone(),
+        prelude: run.prelude.iter().map(outline).collect(),
     }
 }
 

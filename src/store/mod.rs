@@ -24,10 +24,10 @@ use std::sync::{Mutex, PoisonError};
 
 pub use atomic::{prepare_for, write_named};
 pub use corpus::Corpus;
-pub use cover::{Coverage, cover};
+pub use cover::{Coverage, Fault, cover};
 pub use discover::{Entry, discover, stored_under};
 pub use findings::Findings;
-pub use home::without_home;
+pub use home::{around_home, without_home};
 pub use load::{LoadOptions, Stored, load};
 pub use names::{FileNames, RunFiles, file_names};
 

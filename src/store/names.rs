@@ -20,10 +20,9 @@ pub struct RunFiles {
 
 /// A variant that the finding lacks has the names of the minimal one.
 pub fn file_names(finding: &Finding, variant: Variant) -> FileNames {
-    let mut namer = Namer::default();
-    let minimal = namer.case(&finding.minimal.case, Variant::Minimal);
-    let others = Variant::ALL[1..].iter().filter_map(|&each| Some((each, namer.case(&each.of(finding)?.case, each))));
-    others.into_iter().find(|(each, _)| *each == variant).map_or(minimal, |(_, names)| names)
+    let mut all = Namer::default().finding(finding);
+    let wanted = if variant.of(finding).is_some() { variant } else { Variant::Minimal };
+    all.swap_remove(all.iter().position(|(each, _)| *each == wanted).expect("every variant is named")).1
 }
 
 /// Gives each distinct text and model the name of the first run that has it.
@@ -34,8 +33,22 @@ pub(super) struct Namer {
 }
 
 impl Namer {
-    pub fn case(&mut self, case: &Case, variant: Variant) -> FileNames {
-        let prefix = prefix(variant);
+    /// The case on the user's model comes first, so that `data.txt` is always the text for the model that they have.
+    pub fn finding(&mut self, finding: &Finding) -> Vec<(Variant, FileNames)> {
+        let twin = if finding.has_smaller_twin_case() { "twin-" } else { "" };
+        let order = [
+            (Variant::Original, ""),
+            (Variant::StandIn, ""),
+            (Variant::Minimal, twin),
+            (Variant::Amplified, &format!("{twin}loud-")),
+        ];
+        order
+            .into_iter()
+            .filter_map(|(variant, prefix)| Some((variant, self.case(&variant.of(finding)?.case, prefix))))
+            .collect()
+    }
+
+    pub fn case(&mut self, case: &Case, prefix: &str) -> FileNames {
         let mut a = self.run(&case.a, format!("{prefix}data.txt"), format!("{prefix}model.gguf"));
         let mut b = self.run(&case.b, format!("{prefix}data-b.txt"), format!("{prefix}model-b.gguf"));
         let mut numbers = 1..;
@@ -62,13 +75,4 @@ fn name_of<T: Clone + PartialEq>(named: &mut Vec<(String, T)>, content: &T, fres
         named.push((fresh.clone(), content.clone()));
         fresh
     })
-}
-
-/// Part of format 1.
-fn prefix(variant: Variant) -> &'static str {
-    match variant {
-        Variant::Minimal => "",
-        Variant::Amplified => "loud-",
-        Variant::Original => "original-",
-    }
 }

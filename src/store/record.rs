@@ -35,6 +35,8 @@ pub struct FindingRecord {
     pub amplified: Option<EvidenceRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub original: Option<EvidenceRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stand_in: Option<EvidenceRecord>,
     #[serde(default)]
     pub explanation: Explanation,
     #[serde(default)]
@@ -202,7 +204,7 @@ impl Record {
 
 impl FindingRecord {
     fn evidence(&self) -> impl Iterator<Item = &EvidenceRecord> {
-        [&self.minimal].into_iter().chain(&self.amplified).chain(&self.original)
+        [&self.minimal].into_iter().chain(&self.amplified).chain(&self.original).chain(&self.stand_in)
     }
 }
 

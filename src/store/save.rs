@@ -6,7 +6,7 @@ use std::path::Path;
 use super::atomic::NewFolder;
 use super::digest;
 use super::home::{rewritten, without_home};
-use super::names::{Namer, RunFiles};
+use super::names::{FileNames, Namer, RunFiles};
 use super::record::{
     CaseRecord, EvidenceRecord, FORMAT, FileRecord, FindingRecord, ModelRecord, PoolRecord, Record, RunRecord,
     SideRecord,
@@ -24,16 +24,17 @@ pub struct Unsaved {
 
 struct Recorder<'a> {
     setup: &'a Setup,
-    files: Namer,
     hashes_models: bool,
 }
 
 impl Unsaved {
     pub fn of_finding(finding: &Finding, setup: &Setup) -> Result<Unsaved> {
-        let mut recorder = Recorder { setup, files: Namer::default(), hashes_models: true };
-        let minimal = recorder.evidence(&finding.minimal, Variant::Minimal)?;
-        let [amplified, original] = [Variant::Amplified, Variant::Original]
-            .map(|variant| variant.of(finding).map(|evidence| recorder.evidence(evidence, variant)).transpose());
+        let (recorder, mut files) = (Recorder { setup, hashes_models: true }, Namer::default());
+        let names = files.finding(finding);
+        let [minimal, amplified, original, stand_in] = Variant::ALL.map(|variant| {
+            let names = names.iter().find(|(each, _)| *each == variant);
+            variant.of(finding).zip(names).map(|(evidence, (_, names))| recorder.evidence(evidence, names)).transpose()
+        });
         let record = FindingRecord {
             format: FORMAT,
             cause: finding.cause.clone(),
@@ -42,21 +43,22 @@ impl Unsaved {
             builds: finding.builds.clone(),
             hardware: finding.hardware.clone(),
             origin: finding.origin.clone(),
-            minimal,
+            minimal: minimal?.expect("a finding has a smallest case"),
             amplified: amplified?,
             original: original?,
+            stand_in: stand_in?,
             explanation: finite(finding.explanation.clone()),
             pieces: Vec::new(),
         };
         // Pieces are the model's words, in which `~` is no path.
         let record = FindingRecord { pieces: finding.pieces.clone(), ..rewritten(&record, without_home)? };
-        Ok(Unsaved { record: Record::Finding(record.into()), files: recorder.files })
+        Ok(Unsaved { record: Record::Finding(record.into()), files })
     }
 
     pub fn of_case(case: &Case, setup: &Setup) -> Result<Unsaved> {
-        let mut recorder = Recorder { setup, files: Namer::default(), hashes_models: false };
-        let record = PoolRecord { format: FORMAT, case: recorder.case(case, Variant::Minimal)? };
-        Ok(Unsaved { record: Record::Pool(rewritten(&record, without_home)?.into()), files: recorder.files })
+        let (recorder, mut files) = (Recorder { setup, hashes_models: false }, Namer::default());
+        let record = PoolRecord { format: FORMAT, case: recorder.case(case, &files.case(case, ""))? };
+        Ok(Unsaved { record: Record::Pool(rewritten(&record, without_home)?.into()), files })
     }
 
     /// Leaves out the models that their recipes make again.
@@ -90,13 +92,12 @@ fn finite(mut explanation: Explanation) -> Explanation {
 }
 
 impl Recorder<'_> {
-    fn evidence(&mut self, evidence: &Evidence, variant: Variant) -> Result<EvidenceRecord> {
-        let case = self.case(&evidence.case, variant)?;
+    fn evidence(&self, evidence: &Evidence, names: &FileNames) -> Result<EvidenceRecord> {
+        let case = self.case(&evidence.case, names)?;
         Ok(EvidenceRecord { case, rate: evidence.rate, comparison: evidence.comparison.clone() })
     }
 
-    fn case(&mut self, case: &Case, variant: Variant) -> Result<CaseRecord> {
-        let names = self.files.case(case, variant);
+    fn case(&self, case: &Case, names: &FileNames) -> Result<CaseRecord> {
         let (a, b) = (self.run(&case.a, &names.a)?, self.run(&case.b, &names.b)?);
         Ok(CaseRecord { relation: case.relation, expect: case.expect, a, b })
     }

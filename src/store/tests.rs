@@ -71,6 +71,7 @@ fn finding(case: Case) -> Finding {
         minimal: evidence(case),
         amplified: None,
         original: None,
+        stand_in: None,
         cause: "a cause".into(),
         fully_shrunk: true,
         builds: Default::default(),
@@ -169,6 +170,7 @@ fn a_trace_through_nan_can_be_read_again() {
         shape: [1; 4],
         backend: "CPU".into(),
         relative_difference: f64::NAN,
+        arguments: Vec::new(),
     };
     saved.explanation.trace =
         Some(Trace { vanished: false, remark: None, culprit: Some(culprit), by_layer: vec![0.5, f64::INFINITY] });

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System};
 
-use super::host;
+use super::{host, interrupt};
 use crate::error::{IoContext, Result};
 
 /// The usual limit of a main thread, so that a tokenizer overflows here when it would for a user.
-const STACK_BYTES: u64 = 8 << 20;
+pub(super) const STACK_BYTES: u64 = 8 << 20;
 /// How long a child that has closed its pipes may take to end.
 const EXIT_TIME: Duration = Duration::from_secs(5);
 
@@ -135,12 +135,18 @@ impl Child {
         })
     }
 
+    /// Says whether it has ended.
+    pub fn wait_at_most(&mut self, time: Duration) -> bool {
+        let start = Instant::now();
+        while self.is_running() && start.elapsed() < time && !interrupt::requested() {
+            std::thread::sleep((start.elapsed() / 16).clamp(Duration::from_micros(200), Duration::from_millis(20)));
+        }
+        !self.is_running()
+    }
+
     /// Says how a child that has stopped answering ended, and ends it if it hasn't.
     pub fn ending(&mut self) -> Ending {
-        let deadline = Instant::now() + EXIT_TIME;
-        while self.is_running() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_micros(200));
-        }
+        self.wait_at_most(EXIT_TIME);
         self.kill();
         let status = self.process.wait().unwrap_or_default();
         match status.signal() {
@@ -166,7 +172,8 @@ impl Drop for Child {
     fn drop(&mut self) {
         static DYING: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
         self.kill();
-        if self.is_awaited {
+        // A process that is stuck in a driver can't be killed, and must not hold up the end of a command.
+        if self.is_awaited && !interrupt::requested() {
             let _ = self.process.wait();
         } else if self.is_running() {
             let mut dying = DYING.lock().unwrap_or_else(PoisonError::into_inner);

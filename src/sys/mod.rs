@@ -2,6 +2,7 @@
 
 mod child;
 mod clock;
+pub mod crash;
 pub mod files;
 pub mod host;
 pub mod interrupt;

@@ -5,12 +5,7 @@ use std::io;
 
 /// Returns standard output, for the protocol alone. What llama.cpp prints there goes to standard error from now on.
 pub fn become_worker() -> io::Result<File> {
-    // SAFETY: no other thread exists yet. Rust's own handlers would turn a stack overflow into an abort, where
-    // llama.cpp's programs get SIGSEGV.
-    unsafe {
-        libc::signal(libc::SIGSEGV, libc::SIG_DFL);
-        libc::signal(libc::SIGBUS, libc::SIG_DFL);
-    }
+    super::crash::print_backtraces();
     #[cfg(not(target_os = "linux"))]
     std::thread::spawn(exit_with_parent);
     settle_allocator();

@@ -1,10 +1,13 @@
-//! Standard error: notes, llama.cpp's log, and a status that is live on a terminal and periodic in a log.
+//! A command's result on standard output. On standard error: notes, llama.cpp's log, and a status that is live on a
+//! terminal and periodic in a log.
 
-use std::io::{IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::error::IoContext;
 
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 
@@ -32,29 +35,44 @@ macro_rules! note {
 }
 pub(crate) use note;
 
-/// Prints a line of a command's result. A closed pipe is the reader's choice, and no error.
+static OUTPUT_ERROR: Mutex<Option<io::Error>> = Mutex::new(None);
+
+/// Writes part of a command's result. The work goes on after a failure, since it may yet save findings.
+pub fn print(bytes: &[u8]) {
+    above_status(|| match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
+        // A closed pipe is the reader's choice, and no error.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            *OUTPUT_ERROR.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+        }
+        _ => {}
+    })
+}
+
+/// Fails if any of the result was lost.
+pub fn check_output() -> crate::error::Result<()> {
+    let error = OUTPUT_ERROR.lock().unwrap_or_else(PoisonError::into_inner).take();
+    error.map_or(Ok(()), Err).cannot("write to", "standard output")
+}
+
+/// Prints a line of a command's result.
 macro_rules! say {
-    ($($message:tt)*) => {
-        $crate::sys::terminal::above_status(|| {
-            let _ = std::io::Write::write_all(&mut std::io::stdout(), format!("{}\n", format_args!($($message)*)).as_bytes());
-        })
-    };
+    ($($message:tt)*) => { $crate::sys::terminal::print(format!("{}\n", format_args!($($message)*)).as_bytes()) };
 }
 pub(crate) use say;
 
 /// Shown until dropped.
-pub struct Status {
+pub struct StatusLine {
     last_logged: Instant,
 }
 
-impl Status {
-    pub fn start() -> Status {
+impl StatusLine {
+    pub fn start() -> StatusLine {
         if std::io::stderr().is_terminal() {
             let style =
                 ProgressStyle::with_template("{spinner} {wide_msg}").unwrap_or(ProgressStyle::default_spinner());
             *live() = Some(ProgressBar::new_spinner().with_style(style));
         }
-        Status { last_logged: Instant::now() }
+        StatusLine { last_logged: Instant::now() }
     }
 
     pub fn clear(&mut self) {
@@ -77,7 +95,7 @@ impl Status {
     }
 }
 
-impl Drop for Status {
+impl Drop for StatusLine {
     fn drop(&mut self) {
         self.clear();
     }

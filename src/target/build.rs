@@ -54,7 +54,7 @@ impl Build {
         let files = [parts.library.clone(), parts.tool.clone()];
         let obstacle = match (setup.engine, &parts.library, &parts.headers) {
             (EngineChoice::Tool, ..) => None,
-            (_, Some(llama), Ok(headers)) => match library::compile_adapter(headers, &setup.cache) {
+            (_, Some(llama), Ok(headers)) => match library::compile_adapter(headers, &setup.cache)? {
                 Ok(adapter) => {
                     let library = Library::open(name, &parts, llama, adapter, environment, setup)?;
                     return Ok(Build::new(name, library, files, setup));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::locate::Parts;
-use crate::case::{Kind, Knob, Side};
+use crate::case::{Kind, Knob, Side, rules};
 use crate::result::Device;
 
 #[derive(Clone, Debug)]
@@ -32,6 +32,10 @@ impl Capabilities {
 
     pub fn has_gpu(&self) -> bool {
         self.gpus().next().is_some()
+    }
+
+    pub fn backends(&self) -> rules::Backends {
+        rules::Backends { gpu: self.has_gpu(), blas: self.devices.iter().any(|device| device.backend == "BLAS") }
     }
 
     /// Whether any of the side's work may go to a device.

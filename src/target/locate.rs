@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 
 use super::process;
 use crate::error::{Result, bad_input};
-use crate::sys::libraries;
+use crate::sys::{Child, libraries};
 
 /// Below a CMake build folder, an install prefix, a release archive, or a checkout with a `build` folder.
 const PLACES: &[&str] =
     &["", "bin", "lib", "lib64", "src", "bin/Release", "build/bin", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
+
+const VERSION_TIME: Duration = Duration::from_secs(5);
 
 /// A build's files, and when each was last changed.
 pub type Stamp = Vec<(PathBuf, Option<SystemTime>)>;
@@ -149,11 +151,15 @@ impl Parts {
     }
 
     /// The build's own words, as llama.cpp's bug template asks for them.
-    pub fn version(&self) -> String {
+    pub fn version(&self, scratch: &Path) -> Option<String> {
         let from_tool = self.tool.as_ref().and_then(|tool| {
             let mut command = Command::new(tool);
             process::set_environment(&mut command, &BTreeMap::new());
-            let log = String::from_utf8_lossy(&command.arg("--version").output().ok()?.stderr).into_owned();
+            self.put_libraries_first(&mut command, &BTreeMap::new());
+            command.arg("--version").stdin(std::process::Stdio::null());
+            let mut child = Child::spawn(command, scratch).ok()?;
+            child.wait_at_most(VERSION_TIME);
+            let log = child.output(1 << 16);
             Some(log[log.find("version:")?..].trim().to_owned())
         });
         let from_cmake = || {
@@ -163,7 +169,7 @@ impl Parts {
                 |key| config.lines().find_map(|line| line.strip_prefix(key)).map(|v| v.trim_matches([' ', ')']));
             Some(format!("version: {} ({})", value("set(LLAMA_BUILD_NUMBER")?, value("set(LLAMA_BUILD_COMMIT")?))
         };
-        from_tool.or_else(from_cmake).unwrap_or("unknown".into())
+        from_tool.or_else(from_cmake)
     }
 
     pub fn sha256(&self) -> String {

@@ -6,9 +6,10 @@ use std::process::Command;
 use super::watch::Watch;
 use crate::case::Knob;
 use crate::result::{Failure, FailureKind, Stage, Stop};
-use crate::sys::{Child, Ending, interrupt};
+use crate::sys::{Child, Ending, crash, interrupt};
 
 const LOG_LINES: usize = 12;
+const BACKTRACE_FRAMES: usize = 16;
 const LOG_BYTES: u64 = 16 << 10;
 
 /// Gives a command the side's variables, and none that would change llama.cpp's settings unseen.
@@ -24,7 +25,12 @@ pub fn set_environment(command: &mut Command, variables: &BTreeMap<String, Strin
 }
 
 pub fn failure(child: &Child, kind: FailureKind, stage: Stage, message: String) -> Failure {
-    Failure::new(kind, stage, message, last_lines(&child.output(LOG_BYTES)))
+    let output = child.output(LOG_BYTES);
+    let frames = output.lines().filter_map(|line| line.strip_prefix(crash::FRAME_MARK)).filter(|name| !name.is_empty());
+    let mut backtrace: Vec<String> = frames.map(printable).collect();
+    backtrace.dedup();
+    backtrace.truncate(BACKTRACE_FRAMES);
+    Failure { backtrace, ..Failure::new(kind, stage, message, last_lines(&output)) }
 }
 
 /// Says how a child that has stopped answering ended, and ends it if it hasn't.
@@ -52,9 +58,13 @@ pub fn check(child: &Child, watch: &mut Watch, stage: Stage) -> Result<(), Stop>
 
 /// The end of a log, safe to print.
 pub fn last_lines(log: &str) -> Vec<String> {
-    let printable = |line: &str| line.chars().filter(|c| !c.is_control()).take(400).collect::<String>();
-    let shown = log.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
+    let shown =
+        log.lines().rev().map(printable).filter(|line| !line.trim().is_empty() && !line.starts_with(crash::FRAME_MARK));
     let mut lines: Vec<String> = shown.take(LOG_LINES).collect();
     lines.reverse();
     lines
+}
+
+fn printable(line: &str) -> String {
+    line.chars().filter(|c| !c.is_control()).take(400).collect()
 }

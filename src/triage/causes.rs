@@ -49,11 +49,11 @@ impl Symptom {
             (Some(failure), verdict, _) if failure.stage == Stage::Tokenize => {
                 (format!("{verdict} in the tokenizer{tokenizer}"), true)
             }
-            (Some(failure), ..) if failure.reason().is_some() => (failure.signature(), true),
+            (Some(failure), ..) if failure.reason().is_some() => (failure.to_string(), true),
             (Some(failure), ..) if case.relation.is_route() && !comparison.shared => {
-                (format!("{} {relation}", failure.signature()), false)
+                (format!("{} {relation}", failure.to_string()), false)
             }
-            (Some(failure), ..) => (failure.signature(), false),
+            (Some(failure), ..) => (failure.to_string(), false),
             (_, Verdict::Tokens, _) => (format!("different tokens{tokenizer}"), true),
             (_, Verdict::Rounding, _) => (format!("rounding {relation}"), true),
             (.., Some(Trace { vanished: true, .. })) => ("wrong logits that go away under tracing".into(), false),

@@ -267,6 +267,17 @@ static const char *set(const char *key, const char *value) {
 /* Leaves the settings in a mess: reset them afterwards. */
 static bool has_setting(const char *key) { return set(key, "0") != LACKING; }
 
+static const char *version(void) {
+    static char text[256];
+#ifdef HAS_llama_version
+    snprintf(text, sizeof text, "llama.cpp %s, ", llama_version());
+#endif
+#ifdef HAS_ggml_commit
+    snprintf(text + strlen(text), sizeof text - strlen(text), "ggml %s, commit %s", ggml_version(), ggml_commit());
+#endif
+    return text;
+}
+
 static bool load_model(const char *path) { return (model = llama_model_load_from_file(path, model_params)) != NULL; }
 
 static const struct llama_vocab *vocab(void) { return llama_model_get_vocab(model); }
@@ -287,6 +298,9 @@ static bool open_context(void) {
     batch = llama_batch_init(context_params.n_batch, 0, 1);
     return true;
 }
+
+/* Encoders and diffusion models keep nothing from one token to the next. */
+static bool has_memory(void) { return llama_get_memory(context) != NULL; }
 
 static void clear(void) { llama_memory_clear(llama_get_memory(context), true); }
 
@@ -336,7 +350,7 @@ static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get
     X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
     X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
     X(remove_from) X(copy) X(save) X(restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)        \
-    X(ggml_backend_tensor_get)
+    X(ggml_backend_tensor_get) X(has_memory) X(version)
 #define FIELD(name) __typeof__(name) *name##_;
 #define ADDRESS(name) name,
 

@@ -67,6 +67,8 @@ struct Table {
     describe_tensor: unsafe extern "C" fn(*const c_void, *mut RawTensor),
     argument: unsafe extern "C" fn(*const c_void, usize) -> *const c_void,
     read_tensor: unsafe extern "C" fn(*const c_void, *mut u8, usize, usize),
+    has_memory: unsafe extern "C" fn() -> bool,
+    version: unsafe extern "C" fn() -> *const c_char,
 }
 
 /// The process's one llama.cpp. The parent asks for a model before anything that needs one, and likewise a context;
@@ -140,6 +142,15 @@ impl Adapter {
 
     pub fn system_info(&self) -> String {
         unsafe { owned((self.table.system_info)()) }.unwrap_or_default()
+    }
+
+    /// As far as the library tells it.
+    pub fn version(&self) -> String {
+        unsafe { owned((self.table.version)()) }.unwrap_or_default().replace(", commit unknown", "")
+    }
+
+    pub fn has_memory(&self) -> bool {
+        unsafe { (self.table.has_memory)() }
     }
 
     pub fn max_sequences(&self) -> u32 {

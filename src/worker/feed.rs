@@ -33,7 +33,8 @@ pub trait Llama {
 /// Receives each scored row, and again if a route goes back over it: its index among all the scored rows, its logits, and the token that came next.
 type Sink<'a> = dyn FnMut(usize, &[f32], i32) -> Result<(), String> + 'a;
 
-/// Decodes every chunk. Where the vocabulary adds a `bos`, it replaces each chunk's first token.
+/// Decodes every chunk. Where the vocabulary adds a `bos`, it replaces each chunk's first token. Returns what
+/// llama.cpp declined to do, where a route had to get round that.
 pub fn evaluate(
     llama: &mut dyn Llama,
     tokens: &[i32],
@@ -41,10 +42,11 @@ pub fn evaluate(
     batching: Batching,
     route: &Route,
     sink: &mut Sink,
-) -> Result<(), String> {
+) -> Result<Option<&'static str>, String> {
     let chunks = batching.chunks_in(tokens.len());
     let together = if route.is_plain() { batching.sequences as usize } else { 1 };
-    let mut feeder = Feeder { llama, tokens, bos, batching, sink, entries: Vec::new(), scored: Vec::new() };
+    let mut feeder =
+        Feeder { llama, tokens, bos, batching, sink, entries: Vec::new(), scored: Vec::new(), declined: None };
     for first in (0..chunks).step_by(together) {
         feeder.llama.clear();
         match route.is_plain() {
@@ -52,7 +54,7 @@ pub fn evaluate(
             false => feeder.take_steps(first, &route.steps)?,
         }
     }
-    Ok(())
+    Ok(feeder.declined)
 }
 
 struct Feeder<'a, 'b> {
@@ -64,6 +66,7 @@ struct Feeder<'a, 'b> {
     entries: Vec<Entry>,
     /// For the call being built: the entry, chunk and position of each row to score.
     scored: Vec<(usize, usize, u32)>,
+    declined: Option<&'static str>,
 }
 
 impl Feeder<'_, '_> {
@@ -79,7 +82,11 @@ impl Feeder<'_, '_> {
     }
 
     fn take_steps(&mut self, chunk: usize, steps: &[Step]) -> Result<(), String> {
-        let mut sequences = Sequences::new(self.batching, self.llama.can_shift());
+        let can_shift = self.llama.can_shift();
+        if !can_shift && steps.iter().any(|step| matches!(step, Step::Shift { .. })) {
+            self.declined = Some("the model's memory can't shift");
+        }
+        let mut sequences = Sequences::new(self.batching, can_shift);
         steps.iter().try_for_each(|step| {
             let calls = sequences.apply(step).ok_or_else(|| format!("the step \"{step}\" is illegal here"))?;
             self.make_calls(chunk, calls, &sequences)
@@ -96,6 +103,7 @@ impl Feeder<'_, '_> {
                 }
                 Call::Remove { sequence, from } => {
                     if !self.llama.remove(sequence as i32, from as i32) {
+                        self.declined = Some("the model's memory can't take those tokens back");
                         self.make_calls(chunk, sequences.refill(), sequences)?;
                     }
                 }

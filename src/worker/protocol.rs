@@ -83,6 +83,7 @@ pub enum Response {
         vocabulary: usize,
         decode_nanos: u64,
         graph: Option<Graph>,
+        declined: Option<String>,
     },
     Refused(String),
     Unsupported(String),
@@ -95,6 +96,7 @@ pub struct Description {
     pub knobs: Vec<String>,
     pub max_sequences: u32,
     pub system: String,
+    pub version: String,
 }
 
 pub fn greet(stream: &mut impl Write) -> io::Result<()> {

@@ -8,6 +8,7 @@ use super::outbox;
 use super::protocol::{self, Description, Request, Response};
 use super::trace::Traced;
 use crate::case::{Batching, Knob, Route};
+use crate::model::NOT_CAUSAL;
 use crate::result::{KeptRows, RowScore, little_endian};
 use crate::sys::{libraries, own_process};
 
@@ -61,6 +62,7 @@ impl Worker {
                     .collect(),
                 max_sequences: adapter.max_sequences(),
                 system: adapter.system_info(),
+                version: adapter.version(),
             }),
             Request::Load { path, settings } => match adapter.prepare_model(&settings) {
                 Err(cause) => Response::Unsupported(cause),
@@ -79,8 +81,11 @@ impl Worker {
             }
             Request::Open { settings } => match adapter.prepare_context(&settings) {
                 Err(cause) => Response::Unsupported(cause),
-                Ok(()) if adapter.open_context() => Response::Done,
-                Ok(()) => Response::Refused("llama.cpp gave up".into()),
+                Ok(()) if !adapter.open_context() => Response::Refused("llama.cpp gave up".into()),
+                Ok(()) if !adapter.has_memory() => {
+                    Response::Unsupported(format!("the model keeps no cache, so it {NOT_CAUSAL}"))
+                }
+                Ok(()) => Response::Done,
             },
             Request::Evaluate { batching, route, keep, traced_from } => {
                 self.evaluate(batching, &route, &keep, traced_from)
@@ -112,6 +117,12 @@ impl Worker {
             (feed(&mut self.adapter), None)
         };
         let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
-        fed.map_or_else(Response::Refused, |()| Response::Scored { rows, vocabulary, decode_nanos, graph })
+        fed.map_or_else(Response::Refused, |declined| Response::Scored {
+            declined: declined.map(String::from),
+            rows,
+            vocabulary,
+            decode_nanos,
+            graph,
+        })
     }
 }

@@ -7,9 +7,8 @@ use std::collections::HashMap;
 
 use super::binding::{Adapter, TensorRef};
 use super::feed::{Entry, Llama};
-
 use crate::case::fingerprint;
-use crate::result::{Graph, Node, NodeId, Sketch, is_view};
+use crate::result::{Argument, Graph, Node, NodeId, Sketch, is_view};
 
 /// llama.cpp's name for the logits, which are the last node of a pass.
 const OUTPUT: &str = "result_output";
@@ -42,6 +41,11 @@ fn weight_name<'a>(tensor: &'a TensorRef) -> Option<&'a str> {
     let name = original_name(&tensor.name).unwrap_or(&tensor.name);
     let is_weight = name.starts_with("blk.") || name.ends_with(".weight") || name.ends_with(".bias");
     (tensor.is_leaf() && is_weight && !name.contains(' ')).then_some(name)
+}
+
+fn argument(tensor: &TensorRef) -> Argument {
+    let weight = weight_name(tensor).map(String::from);
+    Argument { weight, element_type: tensor.element_type.clone(), shape: tensor.shape }
 }
 
 impl Pass {
@@ -105,6 +109,7 @@ impl Recorder {
                 backend: tensor.backend(),
                 is_landmark,
                 order,
+                arguments: arguments.iter().map(argument).collect(),
                 ..Node::default()
             };
             self.graph.nodes.insert(id, node);

@@ -187,12 +187,12 @@ impl LibraryEngine {
         let pass = self.expected(part(batching.ubatch.min(batching.largest_call())));
         let watch = self.watch(Stage::Decode, part(batching.largest_call())).with_pass(pass);
         match self.ask_watching(&request, Stage::Decode, watch, Some(&mut scores.logits))? {
-            Response::Scored { rows, vocabulary, decode_nanos, graph }
+            Response::Scored { rows, vocabulary, decode_nanos, graph, declined }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {
                 self.library.time_a_run(start.elapsed().as_secs_f64(), usual);
                 self.decode_time += Duration::from_nanos(decode_nanos);
-                Ok((Scores { vocabulary, rows, ..scores }, graph))
+                Ok((Scores { vocabulary, rows, declined, ..scores }, graph))
             }
             _ => Err(self.workers.remove(0).garbled(Stage::Decode)),
         }

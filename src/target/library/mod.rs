@@ -28,6 +28,7 @@ pub struct Library {
     launcher: Launcher,
     capabilities: Capabilities,
     system: String,
+    version: String,
     /// How much longer than `cost` says its runs have lately taken, at worst.
     slowness: Mutex<Option<f64>>,
 }
@@ -51,7 +52,7 @@ impl Library {
     }
 
     fn through(launcher: Launcher, environment: &BTreeMap<String, String>) -> Result<Library> {
-        let Description { devices, knobs, max_sequences, system } = ask_what_it_has(&launcher, environment)?;
+        let Description { devices, knobs, max_sequences, system, version } = ask_what_it_has(&launcher, environment)?;
         let knobs = knobs.iter().filter_map(|name| Knob::named(name)).chain([Knob::Chunks]);
         let capabilities = Capabilities {
             knobs: knobs.chain(switches(&devices, launcher.parts())).collect(),
@@ -62,7 +63,7 @@ impl Library {
             routes: true,
             tracing: true,
         };
-        Ok(Library { launcher, capabilities, system, slowness: Mutex::default() })
+        Ok(Library { launcher, capabilities, system, version, slowness: Mutex::default() })
     }
 
     fn measured_slowness(&self) -> MutexGuard<'_, Option<f64>> {
@@ -95,7 +96,12 @@ impl Target for Library {
         BuildInfo {
             name: self.launcher.name.clone(),
             engine: if parts.is_some() { "library" } else { Build::BUILTIN }.into(),
-            version: parts.map_or("the llama.cpp in llama-cpp-sys-2 0.1.161".into(), Parts::version),
+            version: match parts.map(|parts| parts.version(&self.launcher.setup.cache)) {
+                None => format!("the llama.cpp in llama-cpp-sys-2 0.1.161: {}", self.version),
+                Some(Some(printed)) => printed,
+                Some(None) if self.version.is_empty() => "unknown".into(),
+                Some(None) => self.version.clone(),
+            },
             sha256: parts.map(Parts::sha256).unwrap_or_default(),
             devices: self.capabilities.devices.clone(),
             system: self.system.clone(),

@@ -66,7 +66,9 @@ impl Watched<'_> {
     }
 
     fn why_it_ended(&mut self) -> Stop {
-        self.stop.take().unwrap_or_else(|| process::death(&mut self.connection.child, self.stage).into())
+        let stop = self.stop.take().unwrap_or_else(|| process::death(&mut self.connection.child, self.stage).into());
+        // A signal to our whole process group can reach a worker that is just starting.
+        interrupt::check().map_or_else(Stop::Error, |()| stop)
     }
 }
 

@@ -200,7 +200,7 @@ impl Target for Tool {
         BuildInfo {
             name: self.name.clone(),
             engine: "tool".into(),
-            version: self.parts.version(),
+            version: self.parts.version(&self.setup.cache).unwrap_or("unknown".into()),
             sha256: self.parts.sha256(),
             devices: self.capabilities.devices.clone(),
             system: String::new(),
