@@ -93,6 +93,11 @@ pub struct Case {
 }
 
 impl Case {
+    /// A run against itself.
+    pub fn repeating(run: &Run) -> Case {
+        Case { a: run.clone(), b: run.clone(), relation: Relation::Repeat, expect: Expect::Identical }
+    }
+
     /// Every run, preludes included.
     pub fn runs(&self) -> impl Iterator<Item = &Run> {
         self.a.in_order().chain(self.b.in_order())
@@ -129,6 +134,12 @@ impl Case {
     /// A copy with a knob set alike on every run.
     pub fn with_knob(&self, knob: Knob, value: Option<&str>) -> Case {
         self.edited(|run| run.side.knobs.put(knob, value))
+    }
+
+    /// A copy whose sides name these builds.
+    pub fn on_builds(&self, names: [&str; 2]) -> Case {
+        let [a, b] = names.map(|name| self.edited(|run| run.side.build = Some(name.to_owned())));
+        Case { a: a.a, ..b }
     }
 
     pub fn chunk_tokens(&self) -> u32 {

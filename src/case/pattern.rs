@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Draft, Route, Step};
+use super::{Draft, Relation, Route, Step};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -73,6 +73,22 @@ impl From<Route> for Pattern {
         };
         likely.extend((!numbers.is_empty()).then_some(Pattern::Pieces { sizes: numbers }));
         likely.into_iter().find(|pattern| Route::from(pattern.clone()) == route).unwrap_or(Pattern::Steps(route.steps))
+    }
+}
+
+impl Pattern {
+    /// The relation that sets this route against its reference.
+    pub fn relation(&self) -> Option<Relation> {
+        Some(match self {
+            Pattern::Pieces { .. } => Relation::Irregular,
+            Pattern::Stepwise { .. } => Relation::Stepwise,
+            Pattern::Redo { .. } => Relation::Redo,
+            Pattern::Copy { .. } => Relation::Copy,
+            Pattern::Restore { .. } => Relation::Restore,
+            Pattern::Interleave { .. } => Relation::Interleave,
+            Pattern::Shift { .. } => Relation::Shift,
+            Pattern::Plain | Pattern::Split { .. } | Pattern::Steps(_) => return None,
+        })
     }
 }
 

@@ -142,7 +142,8 @@ fn test(
         builds => builds?,
     };
     stored::relabel(finding, &builds);
-    let replayed = Harness::new(builds).replay(finding)?;
+    let mut harness = Harness::new(builds);
+    let replayed = harness.replay(finding)?;
     let (verdict, runs) = (replayed.verdict(), replayed.runs);
     Ok(match replayed.showing {
         Showing::Fault => (State::Bad, verdict.to_string()),
@@ -158,6 +159,9 @@ fn test(
             if verdict <= Verdict::NonFinite && finding.minimal.comparison.verdict <= Verdict::NonFinite =>
         {
             (State::Bad, verdict.to_string())
+        }
+        Showing::OtherFault if harness.fails_on_plain_text(&finding.minimal.case, &replayed.comparison)? => {
+            (State::Bad, format!("{verdict}, even on a plain text"))
         }
         Showing::OtherFault => (State::Skipped, format!("it shows another fault ({verdict}), which may hide this one")),
         Showing::Skipped(cause) => (State::Skipped, cause),

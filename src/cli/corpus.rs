@@ -167,8 +167,8 @@ impl Add {
         rate.record(first.is_finding(&case));
         let comparison = confirmation.hit.unwrap_or(first);
         note!("its verdict today is `{}`; a fault showed in {} of {} runs", comparison.verdict, rate.hits, rate.runs);
-        // Nothing has been shrunk, so nothing says that it shares a cause with any other entry.
-        let cause = format!("given case {:016x}", fingerprint(&case));
+        // Nothing has been shrunk, so nothing says that it shares a bug with any other entry.
+        let cause = format!("{} {:016x}", store::GIVEN_CASE, fingerprint(&case));
         Ok(Finding { cause, ..harness.finding(Evidence { case, comparison, rate }) })
     }
 }

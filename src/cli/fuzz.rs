@@ -8,14 +8,17 @@ use clap::{Args, ValueEnum};
 use super::Common;
 use super::progress::{KeepArguments, Progress};
 use super::sides::{self, SideArguments, Sides};
-use crate::case::{Expect, Knob, Relation, limits};
+use crate::case::{Expect, Knob, Relation, Side, limits};
 use crate::error::{Exit, Result, bad_input};
 use crate::generate::{Space, Testbed};
 use crate::model::families;
+use crate::result::Finding;
 use crate::search::{self, Guidance, Search};
-use crate::store::Corpus;
+use crate::store::{self, Corpus, Stored};
 use crate::sys::host;
 use crate::sys::terminal::{self, note};
+use crate::target::Build;
+use crate::triage::TriageOptions;
 
 const DEFAULT_TIME: Duration = Duration::from_secs(60);
 
@@ -23,6 +26,12 @@ const DEFAULT_TIME: Duration = Duration::from_secs(60);
 pub struct Arguments {
     #[command(flatten)]
     sides: SideArguments,
+    /// The build before the change. A fault that it has too is `known`, and only a `new` one gives exit code 1
+    #[arg(long, value_name = "BUILD", conflicts_with = "b")]
+    base: Option<String>,
+    /// A finding, or a folder of them, whose bugs are `known`
+    #[arg(long, value_name = "PATH")]
+    known: Vec<PathBuf>,
     /// A text to draw on, beside the built-in seeds
     #[arg(short, long = "file", value_name = "TEXT")]
     files: Vec<PathBuf>,
@@ -41,7 +50,7 @@ pub struct Arguments {
     /// Stop after this many comparisons
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     runs: Option<u64>,
-    /// Stop after this many findings
+    /// Stop after this many new findings
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     max_findings: u32,
     /// The most tokens that one run decodes
@@ -63,6 +72,9 @@ pub struct Arguments {
     /// Write one line of JSON for each comparison to this file
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    /// Write the result to this file in Markdown, as for the page of a CI job
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
     /// Parts of the guidance to do without, to measure them
     #[arg(long, value_name = "PART,...", value_enum, value_delimiter = ',', hide_short_help = true)]
     without: Vec<Guidance>,
@@ -85,7 +97,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     if let Some(unknown) = arguments.family.iter().find(|name| !families().contains(&name.as_str())) {
         bad_input!("there is no family {unknown}; the families are {}", families().join(", "));
     }
-    let Sides { builds, sides, models, chunk_bound, run_alike, .. } = arguments.sides.open(&setup)?;
+    let Sides { builds, sides, models, chunk_bound, run_alike, mut warnings } = arguments.sides.open(&setup)?;
     if run_alike {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
     }
@@ -111,12 +123,30 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         bad_input!("can't vary {relation}: {obstacle}");
     }
     space.relations.retain(|relation| arguments.vary.is_empty() || arguments.vary.contains(relation));
+    let base = arguments
+        .base
+        .as_deref()
+        .map(|name| Build::open(&sides::expand_home(name), &sides[0].environment(), &setup))
+        .transpose()?;
+    if let Some(base) = &base {
+        space.add_base(base);
+        let doubt = base_warning(&builds[0], base, &sides[0]);
+        warnings.extend(doubt.inspect(|warning| note!("warning: {warning}")));
+    }
     if expect.is_some() && sides[0] == sides[1] && models.as_ref().is_none_or(|[a, b]| a == b) {
         note!("the sides are equal, so this checks only that a run repeats");
     }
 
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
-    let options = arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?;
+    let known = known_findings(&arguments.known)?;
+    arguments.summary.as_deref().map(store::prepare_for).transpose()?;
+    let any_relation = expect.is_none() && arguments.vary.is_empty();
+    let options = TriageOptions {
+        base,
+        known,
+        any_relation,
+        ..arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?
+    };
     let corpus = arguments.corpus.as_deref().map(Corpus::open).transpose()?;
     texts.extend(corpus.as_ref().map(Corpus::texts).transpose()?.unwrap_or_default());
     let facts = models.as_ref().map(|[a, _]| setup.models.facts(a)).transpose()?;
@@ -132,6 +162,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
             .unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), arguments.max_tokens)),
         time: arguments.time.or(arguments.runs.is_none().then_some(DEFAULT_TIME)),
         runs: arguments.runs,
+        are_models_named: models.is_some() || !arguments.family.is_empty(),
         large_activations: arguments.large_activations,
         shard: arguments.shard,
         guidance: Guidance::value_variants().iter().copied().filter(is_used).collect(),
@@ -143,7 +174,31 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
 
     let mut progress =
         Progress::new(&options, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
+    (progress.warnings, progress.summary) = (warnings, arguments.summary);
     terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
     let ending = search::fuzz(builds, &search, &options, start, &mut |event| progress.observe(event));
     progress.finish(ending)
+}
+
+fn base_warning(build: &Build, base: &Build, side: &Side) -> Option<String> {
+    let objection =
+        base.objection(side).map(|objection| format!("the base can't run side A, so every fault is new: {objection}"));
+    let is_same = build.is_same(base).then(|| "the base is side A's own build, so no fault can be new".into());
+    is_same.or(objection)
+}
+
+/// Pool cases among them are passed over, since they show no fault.
+fn known_findings(roots: &[PathBuf]) -> Result<Vec<(PathBuf, Finding)>> {
+    let mut known = Vec::new();
+    for root in roots {
+        let before = known.len();
+        for path in store::stored_under(root)? {
+            let mut stored = Stored::open(&path)?;
+            known.extend(stored.is_finding().then(|| stored.outline()).transpose()?.map(|outline| (path, outline)));
+        }
+        if known.len() == before {
+            note!("--known {} holds no finding", root.display());
+        }
+    }
+    Ok(known)
 }

@@ -6,12 +6,15 @@ use serde::Serialize;
 
 use crate::case::{Relation, Side};
 use crate::report;
-use crate::report::campaign::CoverageRow;
-use crate::result::{Comparison, Failure, Finding, SideResult, Verdict};
+use crate::report::campaign::CampaignPage;
+use crate::result::{Comparison, Evidence, Failure, SideResult, Site, Status, Verdict};
 use crate::search::Totals;
 use crate::sys::terminal::say;
+use crate::triage::{Listed, UNSETTLED};
 
 const SHOWN_CHUNKS: usize = 4;
+const SHOWN_NOTES: usize = 8;
+const SHOWN_FINDINGS: usize = 20;
 
 pub fn json(value: &impl Serialize) {
     say!("{}", serde_json::to_string_pretty(value).unwrap_or_default());
@@ -87,8 +90,8 @@ pub fn counted(count: u64, noun: &str) -> String {
 }
 
 /// All that a reader needs to decide what to do next, ending with the command for it.
-pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String {
-    let (case, comparison, rate) = (&finding.minimal.case, &finding.minimal.comparison, finding.minimal.rate);
+pub fn finding(Listed { path, finding, .. }: &Listed) -> String {
+    let Evidence { case, comparison, rate } = finding.own_evidence();
     let rows = |rows: Vec<(&str, Option<String>)>| -> String {
         rows.into_iter().filter_map(|(label, value)| Some(format!("  {label:<11}{}\n", value?))).collect()
     };
@@ -96,7 +99,7 @@ pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String
     let relation = (case.relation != Relation::Given).then(|| format!("{}: {}; ", case.relation, case.relation.help()));
     let prelude = case.runs().count() as u64 - 2;
     let before = rows(vec![
-        ("cause", Some(finding.cause.clone())),
+        ("title", Some(finding.title())),
         ("model", Some(case.a.model.to_string())),
         ("model B", (case.b.model != case.a.model).then(|| case.b.model.to_string())),
         ("side A", side(&case.a.side)),
@@ -104,11 +107,18 @@ pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String
         ("relation", Some(format!("{}expected {}", relation.unwrap_or_default(), case.expect))),
         ("route B", (!case.b.route.is_plain()).then(|| case.b.route.to_string())),
         ("prelude", (prelude > 0).then(|| format!("{} earlier in the same worker", counted(prelude, "run")))),
-        ("text", Some(format!("{:?}", case.a.text))),
+        // An earlier run's finding is known only in outline.
+        ("text", (!case.a.text.is_empty()).then(|| format!("{:?}", case.a.text))),
     ]);
     let explanation = &finding.explanation;
-    let cures: Vec<&str> = explanation.cures().into_iter().map(|flip| flip.change.as_str()).collect();
-    let culprit = explanation.trace.as_ref().and_then(|trace| trace.culprit.as_ref());
+    let cures: Vec<&str> = explanation
+        .cures()
+        .into_iter()
+        .filter(|_| comparison.verdict != Verdict::Rounding)
+        .map(|flip| flip.change.as_str())
+        .collect();
+    let trace = explanation.trace.as_ref().filter(|_| !matches!(finding.signature().site, Site::CacheCall(_)));
+    let culprit = trace.and_then(|trace| trace.culprit.as_ref());
     let after = rows(vec![
         ("shows in", Some(format!("{} of {}", rate.hits, counted(rate.runs.into(), "run")))),
         ("edges", (!explanation.edges.is_empty()).then(|| explanation.edges.join("; "))),
@@ -116,28 +126,55 @@ pub fn finding(path: &Path, finding: &Finding, remark: Option<String>) -> String
         ("odd side", explanation.odd_one_out.clone()),
         ("tensor", culprit.map(|tensor| format!("{} ({}, on {})", tensor.name, tensor.operation, tensor.backend))),
         ("shrinking", (!finding.fully_shrunk).then(|| "unfinished; `pplfuzz shrink` goes on from here".into())),
-        ("remark", remark),
         ("next", Some(report::replay_command(finding, &path.to_string_lossy()))),
     ]);
     let text = format!("{}: {}\n{before}{}{after}", comparison.verdict, path.display(), evidence(comparison));
     text.lines().map(|line| crate::store::printable(line) + "\n").collect()
 }
 
-pub fn summary(totals: &Totals, seed: u64, seconds: f64, coverage: &[CoverageRow], notes: &[String]) -> String {
-    let (comparisons, findings) =
-        (counted(totals.comparisons, "comparison"), counted(totals.findings.len() as u64, "finding"));
-    let mut lines = vec![format!("{comparisons} in {seconds:.1} s, {findings}, seed {seed}")];
-    for row in coverage {
+pub fn finding_line(Listed { path, finding, status }: &Listed) -> String {
+    let mut line =
+        format!("{status:<6} {:<11}{}  {}", finding.minimal.comparison.verdict, path.display(), finding.title());
+    if *status == Status::New && finding.explanation.odd_one_out.as_deref() == Some(UNSETTLED) {
+        line += " (nothing says which build is right)";
+    }
+    if *status == Status::New && !finding.fully_shrunk {
+        line += " (not fully shrunk)";
+    }
+    crate::store::printable(&line)
+}
+
+/// The first of the lines, and a count of the rest.
+fn at_most(most: usize, mut lines: Vec<String>, indent: &str) -> Vec<String> {
+    if lines.len() > most {
+        let rest = lines.drain(most - 1..).count();
+        lines.push(format!("{indent}and {rest} more, in the report"));
+    }
+    lines
+}
+
+/// Fits on one screen, and ends with what matters most.
+pub fn summary(totals: &Totals, page: &CampaignPage, index: Option<&Path>) -> String {
+    let CampaignPage { seed, seconds, .. } = page;
+    let mut findings = counted(totals.findings.len() as u64, "finding");
+    if totals.count(Status::New) < totals.findings.len() {
+        let [new, known, fixed] = [Status::New, Status::Known, Status::Fixed].map(|status| totals.count(status));
+        findings += &format!(" ({new} new, {known} known, {fixed} fixed)");
+    }
+    let mut lines =
+        vec![format!("{} in {seconds:.1} s, {findings}, seed {seed}", counted(totals.comparisons, "comparison"))];
+    for row in &page.coverage {
         let (covered, missed): (Vec<_>, Vec<_>) = row.counts.iter().partition(|(_, count)| *count > 0);
         let covered: Vec<String> = covered.iter().map(|(name, count)| format!("{name} ({count})")).collect();
         let missed: Vec<&str> = missed.iter().map(|(name, _)| name.as_str()).collect();
         let missed = (!missed.is_empty()).then(|| format!("; not covered: {}", missed.join(", ")));
         lines.push(format!("  {:<14}{}{}", row.title, covered.join(", "), missed.unwrap_or_default()));
     }
-    lines.extend(notes.iter().map(|note| format!("  {note}")));
-    lines.extend(totals.findings.iter().map(|(path, finding)| {
-        let rest = if finding.fully_shrunk { "" } else { " (not fully shrunk; `pplfuzz shrink` goes on from here)" };
-        format!("{}  {}{rest}", path.display(), crate::store::printable(&finding.cause))
-    }));
-    lines.join("\n")
+    lines.extend(at_most(SHOWN_NOTES, page.notes.iter().map(|note| format!("  {note}")).collect(), "  "));
+    lines.extend(page.warnings.iter().map(|warning| format!("warning: {warning}")));
+    lines.extend(at_most(SHOWN_FINDINGS, totals.findings.iter().map(finding_line).collect(), ""));
+    lines.extend(index.map(|index| format!("report: {}", index.display())));
+    let worst = totals.findings.first().filter(|listed| listed.status == Status::New);
+    lines.extend(worst.map(|it| format!("next: {}", report::replay_command(&it.finding, &it.path.to_string_lossy()))));
+    lines.iter().map(|line| crate::store::printable(line)).collect::<Vec<_>>().join("\n")
 }

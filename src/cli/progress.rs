@@ -14,13 +14,13 @@ use crate::case::{Relation, Side};
 use crate::error::{Error, Exit, IoContext, Result};
 use crate::generate::Length;
 use crate::model::WeightType;
-use crate::report::campaign::{self, CampaignPage, CoverageRow, IndexEntry};
-use crate::result::Finding;
+use crate::report::campaign::{self, CampaignPage, CoverageRow, Entry};
+use crate::result::{Finding, Status};
 use crate::search::{Search, Totals};
-use crate::store::Findings;
+use crate::store::{self, Findings};
 use crate::sys::terminal::{self, StatusLine, note, say};
 use crate::target::Build;
-use crate::triage::{Event, TriageOptions};
+use crate::triage::{Event, Listed, TriageOptions};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 
@@ -52,6 +52,9 @@ impl KeepArguments {
             max_findings,
             seed,
             sides,
+            base: None,
+            known: Vec::new(),
+            any_relation: false,
         })
     }
 }
@@ -62,6 +65,10 @@ pub struct Progress<'a> {
     search: Option<&'a Search>,
     start: Instant,
     json: bool,
+    /// What a clean result would leave untested.
+    pub warnings: Vec<String>,
+    /// Where the Markdown goes.
+    pub summary: Option<PathBuf>,
     totals: Totals,
     status: StatusLine,
     last_shown: Instant,
@@ -72,7 +79,7 @@ pub struct Progress<'a> {
 
 impl<'a> Progress<'a> {
     pub fn new(options: &'a TriageOptions, builds: &[Arc<Build>; 2], start: Instant, json: bool) -> Progress<'a> {
-        let mut builds: Vec<String> = builds.iter().map(|build| build.name.clone()).collect();
+        let mut builds: Vec<String> = builds.iter().chain(&options.base).map(|build| build.name.clone()).collect();
         builds.dedup();
         let (totals, status) = (Totals::default(), StatusLine::start());
         Progress {
@@ -81,6 +88,8 @@ impl<'a> Progress<'a> {
             search: None,
             start,
             json,
+            warnings: Vec::new(),
+            summary: None,
             totals,
             status,
             last_shown: start,
@@ -116,17 +125,16 @@ impl<'a> Progress<'a> {
                     *log = Err(error);
                 }
             }
-            Some(Event::Found { path, finding, replaces }) => {
-                let heading =
-                    replaces.as_ref().map(|larger| format!("smaller than {}, which it replaces", larger.display()));
-                self.announce(path, finding, heading);
-            }
-            Some(Event::Repeated { path, finding }) if !self.totals.has(path) => {
-                self.announce(path, finding, Some("saved by an earlier run, and met again".into()));
-            }
+            Some(Event::Found(listed)) => self.announce(listed),
+            Some(Event::Repeated(listed)) if !self.totals.has(&listed.path) => self.announce(listed),
             Some(Event::Minimal) => self.first_minimal = self.first_minimal.or(Some(self.start.elapsed())),
-            Some(Event::Unconfirmed(path)) => {
-                note!("a case didn't show again in fresh processes; it is in {}", path.display())
+            Some(Event::Unconfirmed { path, was_tried }) => {
+                let why = if *was_tried {
+                    "didn't show again in fresh processes"
+                } else {
+                    "was left unconfirmed when the run ended"
+                };
+                note!("a case {why}; it is in {}", path.display())
             }
             _ => {}
         }
@@ -137,9 +145,13 @@ impl<'a> Progress<'a> {
         }
     }
 
-    fn announce(&self, path: &Path, finding: &Finding, remark: Option<String>) {
-        let text = print::finding(path, finding, remark);
-        if self.json { terminal::log(&format!("{text}\n")) } else { say!("{text}") }
+    /// A search may go on for hours, and ends with a table, so it only mentions a finding as it comes.
+    fn announce(&self, listed: &Listed) {
+        match self.search {
+            Some(_) => terminal::log(&format!("{}\n", print::finding_line(listed))),
+            None if self.json => terminal::log(&format!("{}\n", print::finding(listed))),
+            None => say!("{}", print::finding(listed)),
+        }
     }
 
     fn status_line(&self) -> String {
@@ -175,7 +187,7 @@ impl<'a> Progress<'a> {
     }
 
     fn notes(&self, search: &Search) -> Vec<String> {
-        let Totals { skipped, dropped, unloadable, unconfirmed, repeats, .. } = &self.totals;
+        let Totals { skipped, dropped, unloadable, unconfirmed, untried, repeats, .. } = &self.totals;
         let mut notes: Vec<String> = Vec::new();
         for (build, families) in unloadable {
             notes.push(format!("{build} can't load {}", Vec::from_iter(families.iter().cloned()).join(", ")));
@@ -195,9 +207,9 @@ impl<'a> Progress<'a> {
             skipped.iter().map(|(reason, count)| format!("{} not compared: {reason}", print::counted(*count, "case"))),
         );
         let counts = [
-            (*dropped, "generated model", "dropped, for failing on a plain text on every build"),
-            (*unconfirmed, "case", "unconfirmed, for never showing again"),
-            (*repeats, "hit", "of a cause that was known already"),
+            (*dropped, "generated model", "dropped, for overflowing on a plain text"),
+            (unconfirmed - untried, "case", "unconfirmed, for never showing again"),
+            (*repeats, "hit", "of a bug that had a finding already"),
         ];
         notes.extend(
             counts
@@ -218,68 +230,94 @@ impl<'a> Progress<'a> {
             return ending.map(|()| Exit::NothingCompared);
         }
         self.status.clear();
-        // A job may have met a finding just as another replaced it.
-        self.totals.findings.retain(|(path, _)| path.exists());
-        let (seconds, seed, totals) = (self.start.elapsed().as_secs_f64(), self.options.seed, &self.totals);
-        let (coverage, notes) = (self.coverage(), self.search.map(|search| self.notes(search)).unwrap_or_default());
-        if self.json {
-            let finding = |(path, finding): &(PathBuf, Arc<Finding>)| {
-                let Finding { minimal, cause, origin, .. } = &**finding;
-                json!({
-                    "path": path.to_string_lossy(), "verdict": minimal.comparison.verdict, "chunk_tokens": minimal.case.chunk_tokens(),
-                    "cause": cause, "relation": minimal.case.relation, "found_after_seconds": origin.seconds,
-                })
-            };
-            print::json(&json!({
-                "seed": seed, "comparisons": totals.comparisons, "seconds": seconds,
-                "findings": totals.findings.iter().map(finding).collect::<Vec<_>>(),
-                "unconfirmed": totals.unconfirmed, "dropped_models": totals.dropped, "skipped": totals.skipped,
-                "unloadable": totals.unloadable,
-                "coverage": {
-                    "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
-                    "weights": totals.weights, "chunk_tokens": totals.lengths,
-                },
-                "timing": {
-                    "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
-                    "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
-                    "decoding_for_findings": totals.decoding_for_findings.as_secs_f64(),
-                    "workers": crate::target::profile::seconds(),
-                    "searching": totals.searching.as_secs_f64(), "decoding": totals.decoding.as_secs_f64(),
-                },
-            }));
-        } else if self.search.is_some() {
-            say!("{}", print::summary(totals, seed, seconds, &coverage, &notes));
+        // A job may have met a finding just as another moved it.
+        self.totals.findings.retain(|listed| listed.path.exists());
+        self.totals.rank_findings();
+        if let untried @ 1.. = self.totals.untried {
+            let cases = print::counted(untried, "suspect case");
+            self.warnings
+                .push(format!("{cases} could not be confirmed in time; `pplfuzz replay` runs what is in unconfirmed/"));
         }
+        let page = self.page();
         let mut written = Ok(());
         if let Some((path, log)) = self.log.take() {
             written = log.and_then(|mut file| file.flush()).cannot("write", path);
         }
-        if self.search.is_some() {
-            written = written.and(self.write_index(seconds, coverage, notes));
+        let index = self.search.map(|_| self.options.findings.write_file("index.html", campaign::index(&page)));
+        if let Some(path) = &self.summary {
+            written = written.and(store::write_named(path, campaign::summary(&page).as_bytes()));
+        }
+        let new: Vec<&Listed> = self.totals.findings.iter().filter(|listed| listed.status == Status::New).collect();
+        if self.json {
+            print::json(&self.as_json(page.seconds));
+        } else if let Some(index) = &index {
+            if let [only] = new[..] {
+                terminal::log(&format!("{}\n", print::finding(only)));
+            }
+            say!("{}", print::summary(&self.totals, &page, index.as_deref().ok()));
         }
         match ending {
             // A build with a finding is bad, and `git bisect run` must not skip it.
-            Err(Error::Unusable(cause)) if !self.totals.findings.is_empty() => note!("the search ended early: {cause}"),
+            Err(Error::Unusable(cause)) if !new.is_empty() => note!("the search ended early: {cause}"),
             other => other?,
         }
-        written?;
-        Ok(match (self.totals.findings.is_empty(), nothing_done) {
+        written.and(index.transpose())?;
+        Ok(match (new.is_empty(), self.totals.with_logits) {
             (false, _) => Exit::Finding,
-            (true, false) => Exit::Clean,
-            (true, true) => Exit::NothingCompared,
+            (true, 1..) => Exit::Clean,
+            (true, 0) => {
+                self.search.inspect(|_| note!("nothing was tested: no case gave logits on both sides"));
+                Exit::NothingCompared
+            }
         })
     }
 
-    /// Lists every finding in the folder, earlier runs' too.
-    fn write_index(&self, seconds: f64, coverage: Vec<CoverageRow>, notes: Vec<String>) -> Result<()> {
-        let entries = self.options.findings.known().into_iter().map(|known| IndexEntry {
-            folder: known.path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
-            verdict: known.verdict,
-            chunk_tokens: known.chunk_tokens,
-            cause: known.cause,
-        });
-        let (seed, comparisons, builds) = (self.options.seed, self.totals.comparisons, self.builds.clone());
-        let page = CampaignPage { seed, comparisons, seconds, builds, findings: entries.collect(), coverage, notes };
-        self.options.findings.write_file("index.html", campaign::index(&page)).map(drop)
+    fn page(&self) -> CampaignPage {
+        let met = &self.totals.findings;
+        let status = |path: &Path| met.iter().find(|listed| listed.path == path).map(|listed| listed.status);
+        let in_folder = self.search.map(|_| self.options.findings.outlines()).unwrap_or_default();
+        let in_folder =
+            in_folder.into_iter().map(|(path, finding)| (Entry::new(&path, &finding, status(&path)), finding));
+        CampaignPage {
+            seed: self.options.seed,
+            comparisons: self.totals.comparisons,
+            seconds: self.start.elapsed().as_secs_f64(),
+            builds: self.builds.clone(),
+            findings: met.iter().map(|listed| Entry::new(&listed.path, &listed.finding, Some(listed.status))).collect(),
+            sections: campaign::sections(in_folder.collect()),
+            coverage: self.coverage(),
+            warnings: self.warnings.clone(),
+            notes: self.search.map(|search| self.notes(search)).unwrap_or_default(),
+        }
+    }
+
+    fn as_json(&self, seconds: f64) -> serde_json::Value {
+        let totals = &self.totals;
+        let finding = |Listed { path, finding, status }: &Listed| {
+            let Finding { minimal, cause, origin, .. } = &**finding;
+            json!({
+                "path": path.to_string_lossy(), "status": status, "title": finding.title(),
+                "signature": finding.signature().to_string(), "verdict": minimal.comparison.verdict,
+                "chunk_tokens": minimal.case.chunk_tokens(), "cause": cause, "relation": minimal.case.relation,
+                "found_after_seconds": origin.seconds,
+            })
+        };
+        json!({
+            "seed": self.options.seed, "comparisons": totals.comparisons, "seconds": seconds,
+            "findings": totals.findings.iter().map(finding).collect::<Vec<_>>(),
+            "unconfirmed": totals.unconfirmed, "dropped_models": totals.dropped, "skipped": totals.skipped,
+            "unloadable": totals.unloadable, "warnings": self.warnings,
+            "coverage": {
+                "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
+                "weights": totals.weights, "chunk_tokens": totals.lengths,
+            },
+            "timing": {
+                "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
+                "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
+                "decoding_for_findings": totals.decoding_for_findings.as_secs_f64(),
+                "workers": crate::target::profile::seconds(),
+                "searching": totals.searching.as_secs_f64(), "decoding": totals.decoding.as_secs_f64(),
+            },
+        })
     }
 }

@@ -161,8 +161,7 @@ impl Replayer<'_> {
     }
 
     fn harness(&mut self, builds: [Arc<Build>; 2]) -> &mut Harness {
-        let is_on = |harness: &Harness| harness.builds().iter().zip(&builds).all(|(old, new)| Arc::ptr_eq(old, new));
-        let harness = self.harness.take().filter(is_on);
+        let harness = self.harness.take().filter(|harness| harness.is_on(&builds));
         self.harness.insert(harness.unwrap_or_else(|| Harness::new(builds)))
     }
 

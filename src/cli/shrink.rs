@@ -80,8 +80,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         if harness.is_finding(&case, &comparison)? {
             drop(harness);
             let ending = triage::given(
-                builds,
-                triage::Hit { case, comparison, histories: Default::default() },
+                triage::Hit { case, comparison, builds, histories: Default::default() },
                 &options,
                 start,
                 &mut |event| progress.observe(event),

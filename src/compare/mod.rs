@@ -2,6 +2,7 @@
 
 mod confirm;
 mod judge;
+mod plain;
 mod replay;
 mod texts;
 mod traced;
@@ -15,7 +16,7 @@ use lru::LruCache;
 pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
-use crate::case::{Case, Expect, Knob, Knobs, Model, Relation, Run, Side, Text, limits, rules};
+use crate::case::{Case, Expect, Model, Relation, Run, limits, rules};
 use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::result::{
@@ -43,16 +44,6 @@ pub enum Mode {
     MeasureNoise,
 }
 
-/// Whether a model runs a short plain text in the plainest configuration.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Health {
-    Runs,
-    /// The build with this name doesn't load it.
-    Unloadable(String),
-    /// It fails on every build.
-    Bad,
-}
-
 const KNOWN_MODELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// A run's scores, and which of its rows were asked for.
@@ -67,7 +58,8 @@ pub struct Harness {
     engines: [Box<dyn Engine>; 2],
     /// What each engine ran lately, oldest first.
     recent: [VecDeque<Run>; 2],
-    health: LruCache<Model, Health>,
+    /// What each side's build made of a model on a plain text.
+    plain_runs: LruCache<(usize, Model), SideResult>,
     /// Both sides' models must fit in this together, or each unloads for the other.
     memory: u64,
 }
@@ -77,11 +69,15 @@ impl Harness {
         let engines = builds.each_ref().map(|build| build.engine());
         let on_devices = builds[0].capabilities().gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
         let memory = on_devices.unwrap_or_else(host::available_memory);
-        Harness { builds, engines, recent: Default::default(), health: LruCache::new(KNOWN_MODELS), memory }
+        Harness { builds, engines, recent: Default::default(), plain_runs: LruCache::new(KNOWN_MODELS), memory }
     }
 
     pub fn builds(&self) -> &[Arc<Build>; 2] {
         &self.builds
+    }
+
+    pub fn is_on(&self, builds: &[Arc<Build>; 2]) -> bool {
+        self.builds.iter().zip(builds).all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
     }
 
     pub fn setup(&self) -> &Arc<Setup> {
@@ -305,49 +301,6 @@ impl Harness {
             (difference.differing, difference.first) = (0, None);
         }
         Ok(difference)
-    }
-
-    /// The plainest way to run a model: one short chunk in one ubatch, on one CPU thread.
-    pub fn plainest(model: &Model, side: &Side) -> Run {
-        let sizes = [(Knob::Chunk, 16), (Knob::Batch, 16), (Knob::Chunks, 1), (Knob::Threads, 1)];
-        let knobs = sizes.into_iter().fold(Knobs::default(), |knobs, (knob, value)| knobs.with(knob, value));
-        let mut knobs = knobs.with(Knob::FlashAttention, "off").with(Knob::Devices, "none");
-        // This is part of what the model is.
-        knobs.put(Knob::OverrideKv, side.knobs.get(Knob::OverrideKv));
-        let side = Side { knobs, variables: side.variables.clone(), ..Side::default() };
-        Run::new(
-            model.clone(),
-            side,
-            Text::from("a b c d e f g h i j k l m n o p q r s t u v w x y z 1 2 3 4 5 6 7 8 9"),
-        )
-    }
-
-    pub fn health(&mut self, model: &Model, side: &Side) -> Result<Health> {
-        if let Some(health) = self.health.get(model) {
-            return Ok(health.clone());
-        }
-        let mut health = Health::Bad;
-        let one_build = self.builds[0].is_same(&self.builds[1]);
-        for which in [Which::A, Which::B].into_iter().take(if one_build { 1 } else { 2 }) {
-            match self.run(which, &Harness::plainest(model, side))? {
-                Err(failure) if failure.stage == Stage::Load && failure.signal.is_none() => {
-                    health = Health::Unloadable(self.builds[which as usize].name.clone());
-                    break;
-                }
-                Ok(scores) if scores.rows.iter().all(|row| row.finite) => health = Health::Runs,
-                _ => {}
-            }
-        }
-        self.health.put(model.clone(), health.clone());
-        Ok(health)
-    }
-
-    /// Whether the comparison breaks the case's expectation, and not because a model of our own making is bad.
-    pub fn is_finding(&mut self, case: &Case, comparison: &Comparison) -> Result<bool> {
-        let ours = !matches!(case.a.model, Model::File(_));
-        let may_be_the_model = ours && comparison.verdict > Verdict::Wrong;
-        Ok(comparison.is_finding(case)
-            && (!may_be_the_model || self.health(&case.a.model, &case.a.side)? == Health::Runs))
     }
 }
 

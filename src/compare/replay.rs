@@ -3,7 +3,8 @@
 use super::{Harness, Mode};
 use crate::case::Case;
 use crate::error::Result;
-use crate::result::{Comparison, Evidence, FailureKind, Finding, Stage, Variant, Verdict};
+use crate::result::{Comparison, Evidence, Finding, Variant, Verdict};
+use crate::shrink;
 
 /// A flaky fault is repeated until the chance to have missed it is below this.
 const RISK: f64 = 0.01;
@@ -95,19 +96,25 @@ impl Harness {
 
     fn replay_once(&mut self, case: &Case, recorded: Option<&Comparison>, mode: Mode) -> Result<Replayed> {
         self.restart();
-        let comparison = self.compare(case, mode)?;
-        let is_recorded = recorded.is_some_and(|recorded| is_same_kind(&comparison, recorded));
+        let mut comparison = self.compare(case, mode)?;
+        // A failure is shrunk to what it needs, which may leave no position that the two sides both score.
+        let ran_through = comparison.failures().next().is_none() && comparison.a.summary.tokens > 0;
+        if comparison.verdict == Verdict::Skipped
+            && ran_through
+            && recorded.is_some_and(|it| it.verdict > Verdict::Wrong)
+        {
+            let repeated = shrink::on_model(&Case::repeating(&case.b), &case.a.model);
+            comparison = self.compare(&repeated, mode)?;
+        }
+        let is_recorded = recorded.is_some_and(|recorded| comparison.is_of_the_kind(recorded));
         let showing = match comparison.failure() {
             _ if comparison.verdict == Verdict::Skipped => {
                 Showing::Skipped(comparison.remark.clone().unwrap_or_default())
             }
             // A build that is too old for the model says nothing about the fault.
-            Some(failure) if failure.kind == FailureKind::Refused && failure.stage == Stage::Load && !is_recorded => {
-                Showing::Skipped(format!(
-                    "the build can't load the model: {}",
-                    failure.reason().unwrap_or(&failure.message)
-                ))
-            }
+            Some(failure) if failure.is_lack_of_support() && (!is_recorded || comparison.shared) => Showing::Skipped(
+                format!("the build can't load the model: {}", failure.reason().unwrap_or(&failure.message)),
+            ),
             _ if !comparison.verdict.breaks(case.expect) => Showing::Clean,
             failure if !self.is_finding(case, &comparison)? => {
                 let how = failure.map_or(comparison.verdict.to_string(), ToString::to_string);
@@ -119,10 +126,4 @@ impl Harness {
         };
         Ok(Replayed { showing, comparison, variant: Variant::Minimal, runs: 1, chance_missed: 1.0 })
     }
-}
-
-/// Builds word one assertion differently, so a failure is known here by where it happens.
-fn is_same_kind(shown: &Comparison, recorded: &Comparison) -> bool {
-    let stage = |comparison: &Comparison| comparison.failure().map(|failure| failure.stage);
-    shown.verdict == recorded.verdict && stage(shown) == stage(recorded)
 }

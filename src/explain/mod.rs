@@ -18,6 +18,7 @@ use crate::result::{Evidence, Explanation, Rate, Trace};
 use crate::sys::Deadline;
 pub use bisect::{Bisection, State};
 use probe::Probe;
+pub use reference::reference;
 
 /// Runs in which a flaky fault may show itself, where nothing is known of its rate.
 const MAX_FIRST_RUNS: u32 = 8;

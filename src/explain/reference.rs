@@ -21,8 +21,8 @@ pub fn odd_one_out(probe: &mut Probe) -> Result<Option<String>> {
     }
 }
 
-/// Keeps only what changes the right answer.
-fn reference(run: &Run, ubatch: u32) -> Run {
+/// The plainest way to run the text on a CPU. It keeps only what changes the right answer.
+pub fn reference(run: &Run, ubatch: u32) -> Run {
     let mut knobs = Knobs::default();
     for (knob, value) in run.side.knobs.iter() {
         let defines_answer = knob.spec().draw == Draw::Never && !knob.is_switch();

@@ -8,6 +8,7 @@ mod space;
 mod text;
 
 use rand::Rng;
+use rand::seq::IndexedRandom;
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub use bytes::arbitrary_case;
@@ -35,22 +36,40 @@ pub struct Constraints<'a> {
 
 /// A fresh case without its texts, or `None` where this draw broke a rule or would show nothing.
 pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Option<Case> {
-    let knobs = knobs::draw(space, wanted, random);
-    finish(space, wanted, knobs, random)
+    let shaped = with_route(space, wanted, random);
+    let knobs = knobs::draw(space, shaped, random);
+    finish(space, shaped, wanted.relation, knobs, random)
 }
 
 /// A neighbour of `parent`, without its texts: a few knobs are drawn anew, and so is side B.
 pub fn vary(space: &Space, wanted: Constraints, parent: &Case, random: &mut impl Rng) -> Option<Case> {
     let from = if random.random_bool(0.5) { &parent.a } else { &parent.b };
-    let knobs = knobs::vary(space, wanted, &from.side.knobs, random);
-    finish(space, wanted, knobs, random)
+    let shaped = with_route(space, wanted, random);
+    let knobs = knobs::vary(space, shaped, &from.side.knobs, random);
+    finish(space, shaped, wanted.relation, knobs, random)
 }
 
-fn finish(space: &Space, wanted: Constraints, mut drawn: Knobs, random: &mut impl Rng) -> Option<Case> {
+/// Half of the short cases on two builds are drawn as if for a route's relation, and both builds take that route.
+fn with_route<'a>(space: &Space, wanted: Constraints<'a>, random: &mut impl Rng) -> Constraints<'a> {
+    let may_have_route = wanted.relation == Relation::Given && wanted.length < Length::Long && !space.routes.is_empty();
+    let route = (may_have_route && random.random_bool(0.5)).then(|| space.routes.choose(random)).flatten();
+    Constraints { relation: *route.unwrap_or(&wanted.relation), ..wanted }
+}
+
+fn finish(
+    space: &Space,
+    wanted: Constraints,
+    relation: Relation,
+    mut drawn: Knobs,
+    random: &mut impl Rng,
+) -> Option<Case> {
     wanted.loaded.inspect(|loaded| knobs::keep_loading(loaded, &mut drawn));
     let [a, b] = [0, 1].map(|which| Run::new(wanted.models[which].clone(), space.side(which, &drawn), Text::default()));
     let mut case = Case { a, b, relation: wanted.relation, expect: space.expect };
     relations::derive(space, wanted, &mut case, random)?;
+    if relation != wanted.relation {
+        (case.relation, case.a.route) = (relation, case.b.route.clone());
+    }
     let aligned = rules::align(&mut case);
     case.expect = space.expectation(&case, wanted.facts);
     (aligned && space.allows(&case, wanted.facts)).then_some(case)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Length;
-use crate::case::{Case, Expect, Knob, Knobs, Needs, Relation, Side, rules};
+use crate::case::{Case, Expect, Knob, Knobs, Needs, Relation, Run, Side, rules};
 use crate::model::ModelFacts;
 use crate::target::Build;
 
@@ -45,6 +45,10 @@ pub struct Space {
     pinned: BTreeSet<Knob>,
     pub testbed: Testbed,
     pub relations: Vec<Relation>,
+    /// The relations whose routes two builds both take, in some of their cases.
+    pub(super) routes: Vec<Relation>,
+    /// Whether the `given` cases are side A against a base.
+    pub has_base: bool,
     pub max_tokens: u32,
     pub(super) max_chunk: u32,
 }
@@ -79,13 +83,25 @@ impl Space {
             pinned,
             testbed,
             relations: vec![Relation::Given],
+            routes: Vec::new(),
+            has_base: false,
             max_tokens,
             max_chunk: chunk_bound.unwrap_or(u32::MAX).min(max_tokens),
         };
         if expect.is_none() {
             space.relations = Relation::derived().iter().copied().filter(|r| space.obstacle(*r).is_none()).collect();
         }
+        if space.testbed.two_builds && space.testbed.routes {
+            space.routes = Relation::derived().iter().copied().filter(|relation| relation.is_route()).collect();
+        }
         space
+    }
+
+    /// Adds cases that hold side A against the same side on a base.
+    pub fn add_base(&mut self, base: &Build) {
+        self.routes = self.relations.iter().copied().filter(|it| it.is_route() && base.capabilities().routes).collect();
+        self.relations.push(Relation::Given);
+        (self.has_base, self.expect) = (true, Expect::Close);
     }
 
     pub fn has_device(&self) -> bool {
@@ -160,15 +176,13 @@ impl Space {
 
     /// A stored case on this search's builds, if it keeps to the pins and to the relations on offer.
     pub fn adopt(&self, case: &Case) -> Option<Case> {
-        let mut case = case.clone();
-        for (run, own) in [&mut case.a, &mut case.b].into_iter().zip(&self.sides) {
-            if self.pinned.iter().any(|knob| run.side.knobs.get(*knob) != own.knobs.get(*knob)) {
-                return None;
-            }
-            for side in run.prelude.iter_mut().map(|earlier| &mut earlier.side).chain([&mut run.side]) {
-                *side = Side { knobs: side.knobs.clone(), ..own.clone() };
-            }
+        let keeps_pins = |(run, own): (&Run, &Side)| {
+            self.pinned.iter().all(|knob| run.side.knobs.get(*knob) == own.knobs.get(*knob))
+        };
+        if ![&case.a, &case.b].into_iter().zip(&self.sides).all(keeps_pins) {
+            return None;
         }
+        let mut case = self.with_pins(case);
         if case.relation == Relation::Given {
             case.expect = self.expect;
         }
@@ -176,6 +190,44 @@ impl Space {
         let only_pins_differ =
             case.relation != Relation::Given || differences.iter().all(|knob| self.pinned.contains(knob));
         (self.relations.contains(&case.relation) && only_pins_differ).then_some(case)
+    }
+
+    /// A regression entry, under this search's pins. On two given builds, it is its side B that both run.
+    pub fn adopt_regression(&self, case: &Case) -> Option<Case> {
+        let is_against_other_build = self.relations == [Relation::Given] && self.testbed.two_builds;
+        let mut case = match case.relation {
+            Relation::Given
+                if case.a.side.knobs.differences(&case.b.side.knobs).is_empty()
+                    && self.relations.contains(&Relation::Given) =>
+            {
+                Case { expect: self.expect, ..case.clone() }
+            }
+            _ if is_against_other_build => {
+                Case { relation: Relation::Given, expect: self.expect, ..Case::repeating(&case.b) }
+            }
+            // It brings its own two sides, which one build can run.
+            Relation::Given if !self.relations.contains(&Relation::Given) || self.has_base => case.clone(),
+            Relation::Given => return self.adopt(case),
+            relation => Some(case.clone()).filter(|_| self.relations.contains(&relation))?,
+        };
+        case = self.with_pins(&case);
+        rules::align(&mut case).then_some(case)
+    }
+
+    /// With this search's builds, variables and pins.
+    fn with_pins(&self, case: &Case) -> Case {
+        let [a, b] = self.sides.each_ref().map(|own| {
+            case.edited(|run| {
+                run.side = Side { knobs: run.side.knobs.clone(), ..own.clone() };
+                run.side.knobs.overlay(&own.knobs);
+            })
+        });
+        Case { a: a.a, ..b }
+    }
+
+    /// Whether a case is of side A against the base.
+    pub fn is_against_base(&self, case: &Case) -> bool {
+        self.has_base && case.relation == Relation::Given && case.a.side.knobs == case.b.side.knobs
     }
 
     /// Whether llama.cpp would run the case, and wouldn't clamp its sides' difference away.

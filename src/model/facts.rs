@@ -42,6 +42,12 @@ pub struct ModelFacts {
 pub const NOT_CAUSAL: &str = "doesn't predict each token from those before it, as a perplexity needs";
 
 impl ModelFacts {
+    /// Whether it keeps a kind of memory that `other` lacks, and so may meet bugs that `other` can't.
+    pub fn has_memory_beyond(&self, other: &ModelFacts) -> bool {
+        let kinds = |facts: &ModelFacts| [facts.recurrent, facts.window > 0, facts.latent_attention];
+        kinds(self).into_iter().zip(kinds(other)).any(|(ours, theirs)| ours && !theirs)
+    }
+
     pub fn read(path: &Path) -> Result<Self, ModelError> {
         Header::read(path).map(|header| Self::of(&header))
     }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
+use regex::Regex;
 use serde::{Deserialize, Serialize};
+use std::sync::LazyLock;
 
 use crate::error::Error;
 
@@ -73,14 +75,10 @@ const RULE_MESSAGES: &[&str] = &[
 ];
 
 /// The loader's words for a model that is newer than the build, or needs what it was compiled without.
-const LACK_MESSAGES: &[&str] = &[
-    "unknown model architecture",
-    "unknown pre-tokenizer",
-    "unknown tokenizer",
-    "invalid ggml type",
-    "unsupported",
-    "not supported",
-];
+static LACK_MESSAGE: LazyLock<Regex> = LazyLock::new(|| {
+    let words = "unknown (model architecture|pre-tokenizer|tokenizer)|invalid ggml type|error loading.*(unsupported|not supported)";
+    Regex::new(words).expect("a valid pattern")
+});
 
 impl Failure {
     /// Reads the log, which may show that the fault isn't llama.cpp's.
@@ -109,7 +107,7 @@ impl Failure {
 
     /// Whether the build cleanly said that it lacks the model's architecture, tokenizer or types.
     pub fn is_lack_of_support(&self) -> bool {
-        let says_so = |line: &String| LACK_MESSAGES.iter().any(|message| line.contains(message));
+        let says_so = |line: &String| LACK_MESSAGE.is_match(line);
         (self.kind, self.stage) == (FailureKind::Refused, Stage::Load) && self.log.iter().any(says_so)
     }
 

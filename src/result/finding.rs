@@ -50,6 +50,12 @@ pub struct Origin {
     pub seconds: f64,
 }
 
+impl Origin {
+    pub fn now() -> Origin {
+        Origin { pplfuzz: env!("CARGO_PKG_VERSION").into(), ..Origin::default() }
+    }
+}
+
 /// What the fault needs, and where it starts. Every part is optional, since finding out takes time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -139,7 +145,7 @@ impl Finding {
             builds,
             two_builds,
             hardware: host::hardware(),
-            origin: Origin { pplfuzz: env!("CARGO_PKG_VERSION").into(), ..Origin::default() },
+            origin: Origin::now(),
             pieces: Vec::new(),
             explanation: Explanation::default(),
         }

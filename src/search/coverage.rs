@@ -1,6 +1,6 @@
 //! The coverage features of a case.
 
-use crate::case::{Case, Draw, Knob, Relation, Run, fingerprint, rules};
+use crate::case::{Case, Draw, Knob, Pattern, Relation, Run, fingerprint, rules};
 use crate::generate::Length;
 use crate::model::ModelFacts;
 
@@ -26,6 +26,9 @@ pub fn features(case: &Case, model: &ModelFacts) -> Vec<u64> {
     let (family, weights) = (&model.architecture, &model.weights);
     let length = Length::of_chunk(case.chunk_tokens());
     let mut features = vec![relation_feature(case.relation, model), fingerprint(&(case.relation, length, weights))];
+    if case.relation == Relation::Given && !case.b.route.is_plain() {
+        features.push(fingerprint(&(family, Pattern::from(case.b.route.clone()).relation())));
+    }
     for run in [&case.a, &case.b] {
         let (knobs, kernel) = (&run.side.knobs, kernel_class(run));
         let sequences = run.batching().busy_sequences().min(3);

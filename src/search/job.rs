@@ -9,16 +9,17 @@ use rand::{Rng, SeedableRng};
 use super::Search;
 use super::scheduler::{Candidate, Scheduler};
 use super::skip::Skip;
+use super::stored::Stored;
 use super::texts::{TextWriter, Written};
-use crate::case::Case;
+use crate::case::{Case, Expect, Relation};
 use crate::compare::{Harness, Mode, Which};
 use crate::error::{Error, Result};
 use crate::generate::{Length, Random};
 use crate::model::{Recipe, WeightType, families};
-use crate::result::{Comparison, Failure, Verdict};
+use crate::result::{Comparison, Failure, FailureKind, SideResult, Stage, Verdict};
 use crate::sys::{Clock, interrupt};
 use crate::target::Timeout;
-use crate::triage::{self, Event, Events, Record, Shared, Triage};
+use crate::triage::{self, Event, Events, Hit, Record, Shared, Triage};
 
 /// Draws in a row that give no comparison, after which none ever will.
 const MAX_FRUITLESS: u32 = 400;
@@ -35,13 +36,14 @@ const NO_CASE: &str = "no case can be drawn: llama.cpp refuses these sides by ru
 const SKIPPED_SECONDS: f64 = 0.02;
 
 pub struct Job<'a> {
-    index: u32,
     clock: Clock,
     shared: &'a Shared<'a>,
     search: &'a Search,
     events: &'a Events,
     harness: Harness,
-    triage_harness: Harness,
+    /// On side A's build and the base.
+    against_base: Option<Harness>,
+    triage: Triage<'a>,
     triaging: Duration,
     scheduler: Scheduler<'a>,
     writer: TextWriter<'a>,
@@ -52,42 +54,46 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new<'b>(
+    pub fn new(
         index: u32,
         shared: &'a Shared<'a>,
         search: &'a Search,
-        stored: impl Iterator<Item = &'b Case>,
+        stored: &Stored,
         events: &'a Events,
     ) -> Result<Job<'a>> {
         let mut random = Random::seed_from_u64(shared.options.seed);
         // Jobs begin evenly apart, so that together they are soon through each list.
         let start = (random.random::<f64>() + f64::from(index) / f64::from(search.jobs)).fract();
         random.set_stream(search.shard.0 << 32 | u64::from(index));
-        let mut harness = Harness::new(shared.builds.clone());
-        harness.set_timeout(Timeout::Search);
-        let on_this_model =
-            |case: &&Case| search.models.as_ref().map_or(case.recipe().is_some(), |[a, _]| case.a.model == *a);
-        let stored: Vec<Case> = stored.filter(on_this_model).cloned().collect();
+        let harness_on = |builds| {
+            let mut harness = Harness::new(builds);
+            harness.set_timeout(Timeout::Search);
+            harness
+        };
+        let harness = harness_on(shared.builds.clone());
+        let [regressions, pool] = stored.of_job(index, search.jobs);
+        let writer = TextWriter::new(search);
         let reference = match &search.models {
             Some([model, _]) => harness.facts(model)?,
             None => Recipe::new(families()[0], WeightType::F32, 0)?.facts(),
         };
         let mut queue = VecDeque::new();
-        for case in stored.iter().filter_map(|case| search.space.adopt(case)) {
+        let of_pool = pool.iter().filter_map(|case| search.space.adopt(case));
+        for case in regressions.into_iter().chain(of_pool.filter(|case| writer.is_in_shard(case, &case.a.text))) {
             let (facts, length) = (harness.facts(&case.a.model)?, Length::of_chunk(case.chunk_tokens()));
             queue.push_back(Candidate { case, facts, length, inherited: None });
         }
         Ok(Job {
             clock: harness.clock().clone(),
-            index,
             shared,
             search,
             events,
             harness,
-            triage_harness: Harness::new(shared.builds.clone()),
+            against_base: shared.options.base.as_ref().map(|base| harness_on([shared.builds[0].clone(), base.clone()])),
+            triage: Triage::new(index, shared, events),
             triaging: Duration::ZERO,
-            scheduler: Scheduler::new(search, reference, random, start, stored),
-            writer: TextWriter::new(search),
+            scheduler: Scheduler::new(search, reference, random, start, pool),
+            writer,
             queue,
             fruitless: 0,
             last_skip: Error::Input(NO_CASE.into()),
@@ -127,29 +133,48 @@ impl<'a> Job<'a> {
                 self.fruitless += 1;
             }
         }
-        self.harness.restart();
+        self.harnesses().for_each(Harness::restart);
         // What is still unshrunk after this stays on disk, for `shrink` or the next run.
-        let end = self.clock.now() + self.shared.options.shrink_time;
+        let end = self.shared.end.unwrap_or(self.clock.now() + self.shared.options.shrink_time);
         while self.clock.now() < end && self.shrink_postponed(Duration::MAX)? {}
         Ok(())
     }
 
+    fn harnesses(&mut self) -> impl Iterator<Item = &mut Harness> {
+        [&mut self.harness].into_iter().chain(&mut self.against_base)
+    }
+
+    fn harness_for(&mut self, case: &Case) -> &mut Harness {
+        self.against_base.as_mut().filter(|_| self.search.space.is_against_base(case)).unwrap_or(&mut self.harness)
+    }
+
     /// Says whether a comparison came of it.
     fn step(&mut self, deadline: Option<Instant>) -> Result<bool> {
-        let (start, decoded) = (self.clock.now(), self.harness.decode_time());
-        let Some((candidate, failure)) = self.next_case()? else { return Ok(false) };
+        let (start, decoded) = (self.clock.now(), self.decode_time());
+        let Some((mut candidate, failure)) = self.next_case()? else { return Ok(false) };
+        if let Some(base) =
+            self.shared.options.base.as_ref().filter(|_| self.search.space.is_against_base(&candidate.case))
+        {
+            let fitted = triage::fitted_to(base, &candidate.case);
+            candidate.case = fitted.on_builds([&self.shared.builds[0].name, &base.name]);
+        }
         let case = &candidate.case;
         // A case that was begun in good time and is still running may be hanging, so it goes on to its verdict.
         let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS).map(|at| self.clock.at(at));
-        let compare = || self.harness.compare_after(case, Mode::ReuseContext, failure);
+        let harness = self.harness_for(case);
+        let mut compare = || harness.compare_after(case, Mode::ReuseContext, failure.clone());
         let compared = match deadline {
-            Some(deadline) => deadline.enforce(compare)?,
-            None => Some({ compare }()?),
+            Some(deadline) => deadline.enforce(compare),
+            None => compare().map(Some),
         };
-        let Some(comparison) = compared else { return Ok(false) };
+        if matches!(compared, Err(Error::Interrupted)) && self.shared.end.is_some_and(|end| self.clock.now() > end) {
+            self.keep_unfinished(case, self.clock.since(start))?;
+        }
+        let Some(comparison) = compared? else { return Ok(false) };
         let searching = self.clock.since(start);
-        self.events.tell(Event::Timed { searching, decoding: self.harness.decode_time() - decoded });
-        if let Some(skip) = Skip::of(&mut self.harness, case, &comparison)? {
+        let decoding = self.decode_time() - decoded;
+        self.events.tell(Event::Timed { searching, decoding });
+        if let Some(skip) = Skip::of(self.search, self.harness_for(case), case, &comparison)? {
             self.pass_over(&candidate, &comparison, skip);
             return Ok(false);
         }
@@ -160,48 +185,66 @@ impl<'a> Job<'a> {
             corpus.add(case, self.harness.setup())?;
         }
         let in_f32 = self.scheduler.in_f32(&candidate, &comparison);
-        if comparison.is_finding(case) {
+        if comparison.verdict.breaks(case.expect) {
             self.follow_up(case, &comparison, in_f32)?;
             self.scheduler.avoid(&candidate);
-        } else {
-            self.queue.extend(in_f32);
+        } else if let Some(in_f32) = in_f32 {
+            self.queue.push_back(in_f32);
         }
         Ok(true)
     }
 
-    fn follow_up(&mut self, case: &Case, hit: &Comparison, in_f32: Option<Candidate>) -> Result<()> {
-        let histories =
-            [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| self.harness.runs_before(which, run));
+    fn decode_time(&mut self) -> Duration {
+        self.harnesses().map(|harness| harness.decode_time()).sum()
+    }
+
+    fn hit(&mut self, case: &Case, comparison: &Comparison) -> Hit {
+        let harness = self.harness_for(case);
+        let histories = [(Which::A, &case.a), (Which::B, &case.b)].map(|(which, run)| harness.runs_before(which, run));
+        Hit { case: case.clone(), comparison: comparison.clone(), builds: harness.builds().clone(), histories }
+    }
+
+    /// A case that the end of the campaign cut off may be a hang.
+    fn keep_unfinished(&mut self, case: &Case, time: Duration) -> Result<()> {
+        let message = format!("still running after {} s, when the time was up", time.as_secs());
+        let failure = Some(Failure::new(FailureKind::Hang, Stage::Decode, message, Vec::new()));
+        let side = SideResult { failure, ..SideResult::default() };
+        let hit = self.hit(case, &Comparison::new(Verdict::Hang, side.clone(), side));
+        self.triage.keep_unconfirmed(&hit)
+    }
+
+    fn follow_up(&mut self, case: &Case, comparison: &Comparison, in_f32: Option<Candidate>) -> Result<()> {
+        let mut hit = self.hit(case, comparison);
         // What passes for rounding on coarse weights may be plainly wrong in F32, and is then better shown there.
-        let in_f32 =
-            in_f32.map(|exact| self.harness.compare(&exact.case, Mode::ReuseContext).map(|shown| (exact.case, shown)));
-        let in_f32 = in_f32.transpose()?.filter(|(_, shown)| shown.verdict == Verdict::Wrong);
-        let (case, hit) = in_f32.as_ref().map_or((case, hit), |(case, shown)| (case, shown));
+        if let Some(Candidate { case, .. }) = in_f32 {
+            let comparison = self.harness_for(&case).compare(&case, Mode::ReuseContext)?;
+            if comparison.verdict == Verdict::Wrong {
+                hit = Hit { case, comparison, ..hit };
+            }
+        }
         // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
-        let postpone = hit.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
-        let (start, hit) = (self.clock.now(), triage::Hit { case: case.clone(), comparison: hit.clone(), histories });
-        let postponed = self.triage(|triage| triage.hit(hit, postpone))?;
-        self.shared.postponed().extend(postponed.map(|cause| (self.clock.since(start) * SHRINK_OVER_CONFIRM, cause)));
+        let can_wait = hit.comparison.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
+        let start = self.clock.now();
+        match self.triage(|triage| triage.hit(hit))? {
+            Some(unshrunk) if can_wait => {
+                self.shared.postponed().push((self.clock.since(start) * SHRINK_OVER_CONFIRM, unshrunk))
+            }
+            Some(unshrunk) => self.triage(|triage| triage.finish(unshrunk))?,
+            None => {}
+        }
+        if self.shared.bugs().is_full() {
+            self.shared.stopped.store(true, Ordering::Relaxed);
+        }
         Ok(())
     }
 
-    /// Findings need fresh workers all the time, so they get a harness of their own, and the search's workers stay warm.
     fn triage<T>(&mut self, work: impl FnOnce(&mut Triage) -> Result<T>) -> Result<T> {
-        let (start, decoded) = (self.clock.now(), self.triage_harness.decode_time());
-        self.harness.restart_if_large()?;
-        let result = work(&mut Triage {
-            job: self.index,
-            shared: self.shared,
-            harness: &mut self.triage_harness,
-            events: self.events,
-        });
-        self.triage_harness.restart_if_large()?;
-        self.events.tell(Event::Busy { job: self.index, with: None });
-        if self.shared.causes().is_full() {
-            self.shared.stopped.store(true, Ordering::Relaxed);
-        }
+        let (start, decoded) = (self.clock.now(), self.triage.decode_time());
+        self.harnesses().try_for_each(Harness::restart_if_large)?;
+        let result = work(&mut self.triage);
+        self.triage.rest()?;
         self.triaging += self.clock.since(start);
-        self.events.tell(Event::DecodedForFinding(self.triage_harness.decode_time() - decoded));
+        self.events.tell(Event::DecodedForFinding(self.triage.decode_time() - decoded));
         result
     }
 
@@ -209,15 +252,15 @@ impl<'a> Job<'a> {
     fn shrink_postponed(&mut self, time: Duration) -> Result<bool> {
         let mut waiting = self.shared.postponed();
         let Some(index) = waiting.iter().position(|(cost, _)| *cost <= time) else { return Ok(false) };
-        let (_, cause) = waiting.remove(index);
+        let (_, unshrunk) = waiting.remove(index);
         drop(waiting);
-        self.triage(|triage| triage.finish(cause)).map(|()| true)
+        self.triage(|triage| triage.finish(unshrunk)).map(|()| true)
     }
 
     /// With the failure of a worker that was asked about its text, if there was one.
     fn next_case(&mut self) -> Result<Option<(Candidate, Option<Failure>)>> {
         if let Some(candidate) = self.queue.pop_front() {
-            return Ok(self.writer.is_in_shard(&candidate.case, &candidate.case.a.text).then_some((candidate, None)));
+            return Ok(Some((candidate, None)));
         }
         let seconds_left = if self.search.runs.is_some() { f64::INFINITY } else { self.seconds_left() };
         let Some(mut candidate) = self.scheduler.next(&self.harness.setup().models, seconds_left)? else {
@@ -236,11 +279,28 @@ impl<'a> Job<'a> {
     fn pass_over(&mut self, candidate: &Candidate, comparison: &Comparison, skip: Skip) {
         self.last_skip = skip.error();
         let (event, whole_family) = match skip {
-            Skip::Unloadable { build, family: Some(family) } => (Event::Unloadable { family, build }, true),
-            Skip::Unloadable { build, family: None } => {
+            Skip::Unloadable { build, is_base: true, family: Some(family) } => {
+                self.scheduler.keep_from_base(candidate);
+                return self.events.tell(Event::Unloadable { family, build });
+            }
+            Skip::Unloadable { build, family: Some(family), .. } => {
+                // Side A may have lost what the base has.
+                if self.search.space.has_base && !self.search.space.is_against_base(&candidate.case) {
+                    let case =
+                        Case { relation: Relation::Given, expect: Expect::Close, ..Case::repeating(&candidate.case.a) };
+                    self.queue.push_front(Candidate {
+                        case,
+                        facts: candidate.facts.clone(),
+                        length: candidate.length,
+                        inherited: None,
+                    });
+                }
+                (Event::Unloadable { family, build }, true)
+            }
+            Skip::Unloadable { build, family: None, .. } => {
                 (Event::Skipped(format!("{build} doesn't load a generated model's type or pre-tokenizer")), false)
             }
-            Skip::BadModel { .. } => (Event::Dropped, false),
+            Skip::Overflows => (Event::Dropped, false),
             Skip::Skipped { reason, .. } => {
                 let failed_on_users_model = candidate.case.recipe().is_none() && comparison.failures().next().is_some();
                 self.fruitless += if failed_on_users_model { USER_MODEL_FAILURE } else { 0 };

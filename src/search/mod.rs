@@ -5,6 +5,7 @@ mod coverage;
 mod job;
 mod scheduler;
 mod skip;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod texts;
@@ -26,12 +27,18 @@ use crate::sys::host;
 use crate::target::Build;
 use crate::triage::{Event, Events, Shared, TriageOptions};
 
+/// Past `--time` and `--shrink-time`, all work is cut off after this. With the saving that follows, a command stays
+/// within the 10 seconds that the manual promises.
+const LAST_WORK: Duration = Duration::from_secs(7);
+
 /// What is searched, and for how long.
 pub struct Search {
     pub space: Space,
     /// Without these, models are generated.
     pub models: Option<[Model; 2]>,
     pub families: Vec<String>,
+    /// Whether the user chose the model or the families.
+    pub are_models_named: bool,
     /// Whether some generated models have activations that overflow FP16.
     pub large_activations: bool,
     pub texts: Vec<Text>,
@@ -53,10 +60,15 @@ pub fn fuzz(
     observe: &mut dyn FnMut(Option<Event>),
 ) -> Result<()> {
     let stored = search.corpus.as_ref().map(|corpus| corpus.cases(builds[0].setup())).transpose()?.unwrap_or_default();
-    let shared = Shared::new(builds, options, start);
+    let clock = builds[0].setup().clock.clone();
+    let stored = stored::Stored::new(stored, search);
+    let shared = Shared::new(builds, options, start, search.time);
     let work = |job: u32, events: &Events| {
-        let own = stored.iter().skip(job as usize).step_by(search.jobs as usize);
-        job::Job::new(job, &shared, search, own, events)?.run()
+        let run = || job::Job::new(job, &shared, search, &stored, events)?.run();
+        match shared.end {
+            Some(end) => clock.at(end + LAST_WORK).enforce(run).map(drop),
+            None => run(),
+        }
     };
     shared.run_jobs(search.jobs, work, observe)
 }

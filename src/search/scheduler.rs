@@ -1,6 +1,6 @@
 //! One job's choice of the next case. It does no I/O, and with `--runs` it never looks at a clock.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -24,7 +24,7 @@ pub enum Guidance {
     Novelty,
     /// With --corpus, mutate the cases that came closest to the noise limit, or reached new coverage
     Pool,
-    /// Draw less of what has only led to known causes
+    /// Draw less of what has only led to known bugs
     Steer,
 }
 
@@ -32,6 +32,8 @@ pub enum Guidance {
 const CASES_A_MODEL: u32 = 8;
 /// The weight of a relation that a family has had, against one that it hasn't.
 const TRIED_RELATION: f64 = 0.1;
+/// With a base, the share of cases that are run on both builds.
+const AGAINST_BASE: f64 = 1.0 / 3.0;
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
@@ -76,7 +78,9 @@ pub struct Scheduler<'a> {
     visits: HashMap<u64, u32>,
     pool: Vec<Case>,
     highest_excess: HashMap<(String, Relation), f64>,
-    /// Hits of known causes, by relation and family, or by pre-tokenizer.
+    /// Architectures.
+    unknown_to_base: HashSet<String>,
+    /// Hits of known bugs, by relation and family, or by pre-tokenizer.
     repeats: HashMap<(Option<Relation>, String), u32>,
 }
 
@@ -109,6 +113,7 @@ impl<'a> Scheduler<'a> {
             visits: HashMap::new(),
             pool,
             highest_excess: HashMap::new(),
+            unknown_to_base: HashSet::new(),
             repeats: HashMap::new(),
         }
     }
@@ -264,8 +269,13 @@ impl<'a> Scheduler<'a> {
     }
 
     fn next_relation(&mut self, length: Length, facts: &ModelFacts, parent: Option<&Case>) -> Relation {
-        let relations = &self.search.space.relations;
+        let space = &self.search.space;
+        let is_shared_with_base = space.has_base && !self.unknown_to_base.contains(&facts.architecture);
+        let relations = &space.relations[..space.relations.len() - usize::from(space.has_base)];
         match parent.map(|parent| parent.relation).filter(|relation| relations.contains(relation)) {
+            _ if is_shared_with_base && (length == Length::HugeText || self.random.random_bool(AGAINST_BASE)) => {
+                Relation::Given
+            }
             _ if length == Length::HugeText => relations[0],
             Some(relation) if self.random.random_ratio(2, 3) => relation,
             _ => {
@@ -362,6 +372,13 @@ impl<'a> Scheduler<'a> {
 
     /// This case's fault is known now.
     pub fn avoid(&mut self, candidate: &Candidate) {
+        // One case against the base says nothing about the next.
+        if candidate.case.relation == Relation::Given
+            && self.search.space.has_base
+            && candidate.length != Length::HugeText
+        {
+            return;
+        }
         let key = match candidate.length {
             Length::HugeText => {
                 (None, candidate.case.recipe().map(|recipe| recipe.pre_tokenizer.clone()).unwrap_or_default())
@@ -370,6 +387,11 @@ impl<'a> Scheduler<'a> {
         };
         *self.repeats.entry(key).or_default() += 1;
         self.cases_on_current += CASES_A_MODEL / 2;
+    }
+
+    /// Leaves the candidate's architecture to side A alone.
+    pub fn keep_from_base(&mut self, candidate: &Candidate) {
+        self.unknown_to_base.insert(candidate.facts.architecture.clone());
     }
 
     /// Leaves the current model, and with `family`, all of its kind.

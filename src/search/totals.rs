@@ -1,12 +1,11 @@
 //! The running totals of a campaign.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Duration;
 
-use crate::result::Finding;
-use crate::triage::Event;
+use crate::result::Status;
+use crate::triage::{Event, Listed};
 
 /// Reasons hold numbers, so there is no end to them.
 const MAX_REASONS: usize = 20;
@@ -27,9 +26,13 @@ pub struct Totals {
     /// Families that each build doesn't load.
     pub unloadable: BTreeMap<String, BTreeSet<String>>,
     /// Those saved by this run, and those of earlier runs that it met again.
-    pub findings: Vec<(PathBuf, Arc<Finding>)>,
+    pub findings: Vec<Listed>,
     pub repeats: u64,
     pub unconfirmed: u64,
+    /// Those of the unconfirmed hits that there was no time to try again.
+    pub untried: u64,
+    /// Comparisons in which both sides gave logits.
+    pub with_logits: u64,
     pub busy: BTreeMap<u32, String>,
     pub searching: Duration,
     pub decoding: Duration,
@@ -42,6 +45,7 @@ impl Totals {
         match event {
             Event::Compared(record) => {
                 self.comparisons += 1;
+                self.with_logits += u64::from(record.kl.is_some());
                 count(&mut self.verdicts, record.verdict.name());
                 count(&mut self.relations, record.relation.name());
                 count(&mut self.families, &record.family);
@@ -56,21 +60,23 @@ impl Totals {
             Event::Unloadable { family, build } => drop(self.unloadable.entry(build).or_default().insert(family)),
             Event::Busy { job, with: Some(task) } => drop(self.busy.insert(job, task)),
             Event::Busy { job, with: None } => drop(self.busy.remove(&job)),
-            Event::Found { path, finding, replaces } => {
-                self.findings.retain(|(known, _)| *known != path && Some(known) != replaces.as_ref());
-                self.findings.push((path, finding.into()));
+            Event::Found(listed) | Event::Postponed(listed) => {
+                self.findings.retain(|known| known.path != listed.path);
+                self.findings.push(listed);
             }
-            Event::Repeated { path, finding } => {
+            Event::Repeated(listed) => {
                 self.repeats += 1;
-                if !self.has(&path) {
-                    self.findings.push((path, finding));
+                if !self.has(&listed.path) {
+                    self.findings.push(listed);
                 }
             }
             Event::DecodedForFinding(time) => self.decoding_for_findings += time,
             Event::Minimal => {}
-            Event::Postponed { path, finding } => self.findings.push((path, finding)),
-            Event::Withdrawn(path) => self.findings.retain(|(known, _)| *known != path),
-            Event::Unconfirmed(_) => self.unconfirmed += 1,
+            Event::Withdrawn(path) => self.findings.retain(|known| known.path != path),
+            Event::Unconfirmed { was_tried, .. } => {
+                self.unconfirmed += 1;
+                self.untried += u64::from(!was_tried);
+            }
             Event::Timed { searching, decoding } => {
                 self.searching += searching;
                 self.decoding += decoding;
@@ -78,7 +84,16 @@ impl Totals {
         }
     }
 
-    pub fn has(&self, path: &PathBuf) -> bool {
-        self.findings.iter().any(|(known, _)| known == path)
+    pub fn has(&self, path: &Path) -> bool {
+        self.findings.iter().any(|known| known.path == path)
+    }
+
+    pub fn count(&self, status: Status) -> usize {
+        self.findings.iter().filter(|listed| listed.status == status).count()
+    }
+
+    /// New findings first, and of those the ones that nobody would notice.
+    pub fn rank_findings(&mut self) {
+        self.findings.sort_by_key(|it| (it.status, it.finding.minimal.comparison.verdict.rank(), it.path.clone()));
     }
 }

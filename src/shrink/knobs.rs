@@ -23,8 +23,10 @@ pub fn simpler_model(shrinker: &mut Shrinker) -> Result<()> {
         };
         let earlier =
             families().into_iter().take_while(|family| *family != recipe.family).chain([recipe.family.as_str()]);
-        let candidates =
-            earlier.flat_map(on_family).map(|simpler| on_model(&shrinker.best, &Model::Generated(simpler)));
+        // On another kind of memory, what shows may be another bug.
+        let facts = recipe.facts();
+        let alike = earlier.flat_map(on_family).filter(|simpler| !simpler.facts().has_memory_beyond(&facts));
+        let candidates = alike.map(|simpler| on_model(&shrinker.best, &Model::Generated(simpler)));
         shrinker.attempt_any(candidates.collect::<Vec<_>>())?;
     }
     // Candidates come boldest first, and those that failed are likely to fail again, so each round starts near where

@@ -28,6 +28,12 @@ struct Size {
     bytes: u64,
 }
 
+#[derive(Debug, Default)]
+pub struct Cases {
+    pub regressions: Vec<Case>,
+    pub pool: Vec<Case>,
+}
+
 /// Several runs may share one.
 #[derive(Debug)]
 pub struct Corpus {
@@ -45,13 +51,15 @@ impl Corpus {
     }
 
     /// The case of every entry that can be used here. Any other gets a note.
-    pub fn cases(&self, setup: &Setup) -> Result<Vec<Case>> {
-        let (mut cases, mut unusable) = (Vec::new(), Vec::new());
+    pub fn cases(&self, setup: &Setup) -> Result<Cases> {
+        let (mut cases, mut unusable) = (Cases::default(), Vec::new());
         for entry in discover(&self.folder)? {
             let Entry::Stored(path) = entry else { continue };
             interrupt::check()?;
-            match Stored::open(&path).and_then(|mut stored| stored.case(&LoadOptions::default(), setup)) {
-                Ok(case) => cases.push(case),
+            match Stored::open(&path).and_then(|mut it| Ok((it.is_finding(), it.case(&LoadOptions::default(), setup)?)))
+            {
+                Ok((true, case)) => cases.regressions.push(case),
+                Ok((false, case)) => cases.pool.push(case),
                 Err(error) => unusable.extend(path.exists().then_some(error)),
             }
         }

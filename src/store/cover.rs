@@ -5,17 +5,25 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use crate::result::{Match, Signature};
 
+/// Starts the cause of an entry that `corpus add -f` made.
+pub const GIVEN_CASE: &str = "given case";
+
 /// What a stored finding is of.
 #[derive(Clone, Debug)]
 pub struct Fault {
     pub signature: Signature,
     pub build_hashes: [String; 2],
+    /// A user put it there for its own sake.
+    pub is_given: bool,
 }
 
 impl Fault {
     /// A stored finding gives way to another only where there is no doubt.
     pub fn is_surely(&self, other: &Fault) -> bool {
-        self.build_hashes == other.build_hashes && self.signature.compare(&other.signature) == Match::Certain
+        !self.is_given
+            && !other.is_given
+            && self.build_hashes == other.build_hashes
+            && self.signature.compare(&other.signature) == Match::Certain
     }
 }
 

@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::discover::{UNCONFIRMED, children};
-use super::home::{rewritten, with_home};
 use super::load::Stored;
-use super::record::{FINDING_FILE, Record, is_plain_name};
+use super::record::{FINDING_FILE, is_plain_name};
 use super::save::Unsaved;
 use super::zipped::{self, MAX_ZIP_BYTES, ZIP_FILE};
 use super::{atomic, note_once};
 use crate::case::Model;
 use crate::error::{IoContext, Result, bad_input};
-use crate::result::{BuildInfo, Finding, Verdict};
+use crate::result::Finding;
 use crate::target::Setup;
 
 /// The oldest make way for the newest.
@@ -23,44 +22,19 @@ pub struct Findings {
     folder: PathBuf,
 }
 
-/// Enough of a saved finding to tell whether a new one repeats it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Known {
-    pub path: PathBuf,
-    pub cause: String,
-    pub verdict: Verdict,
-    pub chunk_tokens: u32,
-    pub fully_shrunk: bool,
-    pub builds: [BuildInfo; 2],
-}
-
-impl Known {
-    pub(super) fn read(path: &Path) -> Result<Known> {
-        let Record::Finding(record) = Stored::open(path)?.record else {
-            bad_input!("{} holds a case, and no finding", path.display())
-        };
-        Ok(Known {
-            path: path.to_owned(),
-            cause: with_home(&record.cause),
-            verdict: record.minimal.comparison.verdict,
-            chunk_tokens: record.minimal.case.a.side.knobs.batching().chunk,
-            fully_shrunk: record.fully_shrunk,
-            builds: rewritten(&record.builds, with_home)?,
-        })
-    }
-}
-
 impl Findings {
     pub fn open(folder: &Path) -> Result<Findings> {
         atomic::prepare(folder)?;
         atomic::sweep(&folder.join(UNCONFIRMED));
-        Ok(Findings { folder: folder.to_owned() })
+        // A path that starts with a dash would be read as a flag in the commands that we print.
+        let start = if folder.as_os_str().as_encoded_bytes().starts_with(b"-") { "." } else { "" };
+        Ok(Findings { folder: Path::new(start).join(folder) })
     }
 
-    /// The findings that are there now, whichever run saved them, in the order of their names.
-    pub fn known(&self) -> Vec<Known> {
-        let read = |path: PathBuf| match Known::read(&path) {
-            Ok(known) => Some(known),
+    /// The [outline](Stored::outline) of each finding that is there now, whichever run saved it, in the order of their names.
+    pub fn outlines(&self) -> Vec<(PathBuf, Finding)> {
+        let read = |path: PathBuf| match Stored::open(&path).and_then(|mut stored| stored.outline()) {
+            Ok(outline) => Some((path, outline)),
             // Another run has just put a smaller finding in its place.
             Err(_) if !path.exists() => None,
             Err(error) => {

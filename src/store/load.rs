@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::atomic::{NewFolder, parent_of};
-use super::cover::{Fault, Rank};
+use super::cover::{Fault, GIVEN_CASE, Rank};
 use super::home::{rewritten, with_home};
 use super::record::{CaseRecord, EvidenceRecord, FileRecord, ModelRecord, Record, RunRecord, SideRecord};
 use super::source::Source;
@@ -115,7 +115,7 @@ impl Stored {
     pub fn fault(&mut self) -> Option<Fault> {
         let finding = self.outline().ok()?;
         let build_hashes = finding.builds.each_ref().map(|build| build.sha256.clone());
-        Some(Fault { signature: finding.signature(), build_hashes })
+        Some(Fault { signature: finding.signature(), build_hashes, is_given: finding.cause.starts_with(GIVEN_CASE) })
     }
 
     pub fn rank(&self) -> Rank {

@@ -23,8 +23,8 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
 pub use atomic::{prepare_for, write_named};
-pub use corpus::Corpus;
-pub use cover::{Coverage, Fault, cover};
+pub use corpus::{Cases, Corpus};
+pub use cover::{Coverage, Fault, GIVEN_CASE, cover};
 pub use discover::{Entry, discover, stored_under};
 pub use findings::Findings;
 pub use home::{around_home, without_home};

@@ -154,8 +154,8 @@ fn the_home_folder_is_never_written_and_always_comes_back() {
     let path = bench.save(&saved);
     assert!(!fs::read_to_string(path.join("finding.json")).unwrap().contains(&format!("{home}/")));
     assert_eq!(bench.load(&path), saved);
-    let known = bench.findings().known().remove(0);
-    assert_eq!((known.cause, known.builds, known.chunk_tokens), (saved.cause, saved.builds, 8));
+    let known = bench.findings().outlines().remove(0).1;
+    assert_eq!((known.cause, known.builds, known.minimal.case.chunk_tokens()), (saved.cause, saved.builds, 8));
 }
 
 #[test]
@@ -183,7 +183,8 @@ fn saving_a_case_again_replaces_its_folder_and_a_broken_neighbour_is_passed_over
     let first = bench.save(&Finding { fully_shrunk: false, ..finding(case("text")) });
     fs::write(bench.save(&finding(case("other"))).join("finding.json"), "{").unwrap();
     assert_eq!(bench.save(&finding(case("text"))), first);
-    let known: Vec<_> = bench.findings().known().into_iter().map(|known| (known.path, known.fully_shrunk)).collect();
+    let known: Vec<_> =
+        bench.findings().outlines().into_iter().map(|(path, known)| (path, known.fully_shrunk)).collect();
     assert_eq!(known, [(first, true)]);
     assert_eq!(names(&bench.path("out")).len(), 2);
 }
@@ -205,7 +206,7 @@ fn unconfirmed_cases_are_bounded_and_are_no_findings() {
     let paths: Vec<_> = (0..53).map(save).collect();
     assert_eq!(names(&bench.path("out/unconfirmed")).len(), 50);
     assert_eq!(bench.load(&paths[52]), finding(case("52")));
-    assert!(findings.known().is_empty() && discover(&bench.path("out")).unwrap().is_empty());
+    assert!(findings.outlines().is_empty() && discover(&bench.path("out")).unwrap().is_empty());
 }
 
 proptest! {
@@ -218,7 +219,7 @@ proptest! {
         let corpus = Corpus::open(&bench.path("corpus")).unwrap();
         prop_assert!(corpus.add(&case, &bench.setup).unwrap());
         prop_assert!(!corpus.add(&case, &bench.setup).unwrap());
-        prop_assert_eq!(corpus.cases(&bench.setup).unwrap(), [case]);
+        prop_assert_eq!(corpus.cases(&bench.setup).unwrap().pool, [case]);
         prop_assert!(corpus.texts().unwrap().is_empty());
     }
 }

@@ -16,7 +16,7 @@ const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
 
 impl Triage<'_> {
     /// The evidence for a hit, whose rate has no hits if it didn't show again.
-    pub(super) fn confirm(&mut self, Hit { case, comparison, histories }: Hit) -> Result<Evidence> {
+    pub(super) fn confirm(&mut self, Hit { case, comparison, histories, .. }: Hit) -> Result<Evidence> {
         self.doing(&format!("confirming a {} case", comparison.verdict));
         let case = self.with_chunks_spelled_out(case, &comparison)?;
         let confirmation = self.harness.confirm(&case, None)?;
@@ -68,7 +68,7 @@ impl Triage<'_> {
     pub(super) fn confirm_saved(&mut self, path: &Path, meant: &Evidence) -> Result<Option<Evidence>> {
         self.doing("confirming the saved case");
         let allow_env = meant.case.runs().flat_map(|run| run.side.variables.keys().cloned()).collect();
-        // Another run that shares the folder may have replaced it with its own smaller finding of the same cause.
+        // Another run that shares the folder may have replaced it with a smaller case.
         let mut case =
             match store::load(path, &LoadOptions { allow_env, ..LoadOptions::default() }, self.harness.setup()) {
                 Err(_) if !path.exists() => meant.case.clone(),

@@ -1,19 +1,17 @@
 //! What jobs tell the thread that started them.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::Record;
-use crate::result::Finding;
+use super::{Listed, Record};
 
 pub enum Event {
     Compared(Box<Record>),
     /// A case that gave no comparison, and why.
     Skipped(String),
-    /// A generated model that fails on every build.
+    /// A model with large activations that overflows even on a plain text.
     Dropped,
     /// A generated model of this family that this build doesn't load.
     Unloadable {
@@ -25,25 +23,19 @@ pub enum Event {
         job: u32,
         with: Option<String>,
     },
-    /// A finding is saved, perhaps in place of a larger one with the same cause.
-    Found {
-        path: PathBuf,
-        finding: Box<Finding>,
-        replaces: Option<PathBuf>,
-    },
-    /// A finding is confirmed and saved, and will be shrunk when the search has had its share of the time.
-    Postponed {
-        path: PathBuf,
-        finding: Arc<Finding>,
-    },
+    /// A finding is saved, and all work on it is done.
+    Found(Listed),
+    /// A new finding is confirmed and saved, and has yet to be shrunk.
+    Postponed(Listed),
     /// An unshrunk finding has given way to whatever came of shrinking it.
     Withdrawn(PathBuf),
-    /// A hit with the cause of a finding that is saved already.
-    Repeated {
+    /// A hit of a bug that has a finding already.
+    Repeated(Listed),
+    /// A hit that didn't show again, or that there was no time to try again.
+    Unconfirmed {
         path: PathBuf,
-        finding: Arc<Finding>,
+        was_tried: bool,
     },
-    Unconfirmed(PathBuf),
     /// Time that a job has spent searching, and how much of that inside llama.cpp's decode.
     Timed {
         searching: Duration,

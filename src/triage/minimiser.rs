@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use super::base::{OnBase, run_on_base};
 use super::shrink::Workers;
 use crate::case::{Case, Expect, Model, Relation, Run, fingerprint};
 use crate::compare::{Harness, Mode};
 use crate::error::{IoContext, Result};
 use crate::model::Twin;
 use crate::result::{Comparison, Evidence, Rate, Verdict};
-use crate::shrink::{self, Hit, Oracle};
+use crate::shrink::{self, Hit, Oracle, Size};
 use crate::sys::Deadline;
 
 /// A twin must leave room in a zip that GitHub accepts.
@@ -23,15 +24,26 @@ const AMPLIFIED_CHUNKS: [u32; 6] = [8, 16, 32, 64, 128, 256];
 /// The chance of passing over a case in which a flaky fault does show.
 const RISK: f64 = 0.05;
 
+/// What a shrink must keep to.
+pub struct Rules<'a> {
+    pub workers: Workers,
+    pub deadline: Deadline,
+    pub any_relation: bool,
+    /// A smaller case must be as clean there as the first, or it may have slipped into another bug.
+    pub base: Option<&'a mut Harness>,
+}
+
 /// Holds the best case so far, so that an interruption loses nothing.
 pub struct Minimiser<'a> {
     harness: &'a mut Harness,
     pub best: Evidence,
+    /// Once the best is on a twin: the case on the user's model, and its text and flags on that twin.
+    pub original: Option<Evidence>,
+    pub stand_in: Option<Evidence>,
     /// The smallest amplified case that the shrinker has passed through.
     amplified: Option<Evidence>,
     last_hit: Option<Comparison>,
-    workers: Workers,
-    deadline: Deadline,
+    rules: Rules<'a>,
     on_improved: &'a mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
 }
 
@@ -39,8 +51,7 @@ impl<'a> Minimiser<'a> {
     pub fn new(
         harness: &'a mut Harness,
         start: Evidence,
-        workers: Workers,
-        deadline: Deadline,
+        rules: Rules<'a>,
         on_improved: &'a mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
     ) -> Minimiser<'a> {
         Minimiser {
@@ -48,8 +59,9 @@ impl<'a> Minimiser<'a> {
             amplified: Some(start.clone()).filter(is_convincing),
             best: start,
             last_hit: None,
-            workers,
-            deadline,
+            original: None,
+            stand_in: None,
+            rules,
             on_improved,
         }
     }
@@ -76,8 +88,24 @@ impl<'a> Minimiser<'a> {
         Ok(None)
     }
 
-    /// Moves the fault from a user's model to its smallest twin, written in `folder`. Returns the case that it left.
-    pub fn move_to_twin(&mut self, folder: &Path) -> Result<Option<Evidence>> {
+    /// Goes on from a user's model on its smallest twin, written in `folder`. `None` where no twin shows the fault.
+    pub fn shrink_on_twin(&mut self, folder: &Path) -> Result<Option<bool>> {
+        let Some(on_twin) = self.smallest_twin(folder)? else { return Ok(None) };
+        // The twin is to take the very text that the user's model will have in the stock tool.
+        let case = shrink::padded(&self.best.case, &mut |run| Ok(self.harness.tokenize(run)?.ok()))?;
+        let stand_in = self.try_case(case.with_model(&on_twin.case.a.model))?;
+        let size = Size::of(&case);
+        self.original = Some(Evidence { case, ..self.best.clone() });
+        (self.amplified, self.best) = (Some(on_twin.clone()).filter(is_convincing), on_twin);
+        let finished = self.shrink()?;
+        match stand_in {
+            Some(stand_in) if !Size::of(&self.best.case).is_much_below(&size) => self.best = stand_in,
+            stand_in => self.stand_in = stand_in,
+        }
+        Ok(Some(finished))
+    }
+
+    fn smallest_twin(&mut self, folder: &Path) -> Result<Option<Evidence>> {
         let original = self.best.clone();
         let Model::File(path) = &original.case.a.model else { return Ok(None) };
         let fits = |twin: &Twin| twin.bytes() <= MAX_TRIED_TWIN_BYTES && original.case.a.model == original.case.b.model;
@@ -101,11 +129,22 @@ impl<'a> Minimiser<'a> {
                 std::fs::remove_file(&file).cannot("remove", &file)?;
             }
         }
-        let Some((_, evidence)) = smallest.filter(|(bytes, _)| *bytes <= MAX_SHIPPED_TWIN_BYTES) else {
-            return Ok(None);
-        };
-        (self.amplified, self.best) = (Some(evidence.clone()).filter(is_convincing), evidence);
-        Ok(Some(original))
+        Ok(smallest.filter(|(bytes, _)| *bytes <= MAX_SHIPPED_TWIN_BYTES).map(|(_, evidence)| evidence))
+    }
+
+    fn is_the_same_fault(&mut self, case: &Case, comparison: &Comparison) -> Result<bool> {
+        let best = &self.best;
+        // A model that fails on any text would pass for every crash that leaves no message.
+        let is_other_model =
+            case.a.model != best.case.a.model && comparison.failure().is_none_or(|it| it.reason().is_none());
+        let is_broken_model = is_other_model
+            && self.harness.fails_on_plain_text(case, comparison)?
+            && !self.harness.fails_on_plain_text(&best.case, &best.comparison)?;
+        if is_broken_model || !self.harness.is_finding(case, comparison)? {
+            return Ok(false);
+        }
+        let on_base = self.rules.base.as_mut().map(|base| run_on_base(base, case, comparison));
+        Ok(on_base.transpose()? != Some(OnBase::Shows))
     }
 
     /// A short case that convinces, where the smallest doesn't.
@@ -113,7 +152,7 @@ impl<'a> Minimiser<'a> {
         if is_convincing(&self.best) {
             return Ok(None);
         }
-        self.deadline = deadline;
+        self.rules.deadline = deadline;
         let smallest = self.best.case.clone();
         let limit = self.amplified.as_ref().map_or(u32::MAX, |amplified| amplified.case.chunk_tokens());
         for chunk in AMPLIFIED_CHUNKS.into_iter().filter(|chunk| (smallest.chunk_tokens() + 1..=limit).contains(chunk))
@@ -127,14 +166,19 @@ impl<'a> Minimiser<'a> {
     }
 }
 
-/// Whether the fault shows in the four decimals that the stock tool prints, and well above the noise.
+/// Whether the fault shows in the four decimals that the stock tool prints.
+fn is_visible(comparison: &Comparison) -> bool {
+    let [a, b] = [&comparison.a, &comparison.b]
+        .map(|side| side.summary.chunks.iter().map(|chunk| chunk.perplexity.map(|p| format!("{p:.4}"))));
+    comparison.verdict > Verdict::Wrong || comparison.difference.is_none() || !a.eq(b)
+}
+
+/// Whether it is visible, and well above the noise.
 fn is_convincing(Evidence { case, comparison, .. }: &Evidence) -> bool {
     let Some(difference) = comparison.difference.as_ref().filter(|_| comparison.verdict <= Verdict::Wrong) else {
         return true;
     };
-    let [a, b] = [&comparison.a, &comparison.b]
-        .map(|side| side.summary.chunks.iter().map(|chunk| chunk.perplexity.map(|p| format!("{p:.4}"))));
-    !a.eq(b)
+    is_visible(comparison)
         && (case.expect == Expect::Identical
             || (comparison.excess() >= CONVINCING_EXCESS && difference.worst_kl >= CONVINCING_KL))
 }
@@ -150,22 +194,29 @@ impl Oracle for Minimiser<'_> {
         case.expect = self.harness.expectation(case)?;
         // A prelude is the whole past of a worker, unless the relation itself made it.
         let has_past = case.relation != Relation::History && case.runs().count() > 2;
-        if self.workers == Workers::Fresh || has_past {
+        if self.rules.workers == Workers::Fresh || has_past {
             self.harness.restart();
         }
-        let Some(comparison) = self.deadline.enforce(|| self.harness.compare(case, Mode::FreshContext))? else {
+        let Some(comparison) = self.rules.deadline.enforce(|| self.harness.compare(case, Mode::FreshContext))? else {
             return Ok(None);
         };
         let is_marginal = comparison.verdict == Verdict::Wrong
             && comparison.excess() < self.best.comparison.excess().min(CLEAR_EXCESS);
-        if is_marginal || !comparison.matches(&self.best.comparison) || !self.harness.is_finding(case, &comparison)? {
+        // The user will try their own model in the stock tool.
+        let has_faded =
+            matches!(case.a.model, Model::File(_)) && is_visible(&self.best.comparison) && !is_visible(&comparison);
+        if is_marginal || has_faded || !comparison.matches(&self.best.comparison) {
+            return Ok(None);
+        }
+        let deadline = self.rules.deadline.clone();
+        if deadline.enforce(|| self.is_the_same_fault(case, &comparison))? != Some(true) {
             return Ok(None);
         }
         Ok(Some(hit(case, self.last_hit.insert(comparison))))
     }
 
     fn token_ends(&mut self, run: &Run) -> Result<Vec<usize>> {
-        Ok(self.deadline.enforce(|| self.harness.token_ends(run))?.unwrap_or_default())
+        Ok(self.rules.deadline.enforce(|| self.harness.token_ends(run))?.unwrap_or_default())
     }
 
     fn improved(&mut self, case: &Case, rate: Rate) -> Result<()> {
@@ -178,7 +229,11 @@ impl Oracle for Minimiser<'_> {
         (self.on_improved)(self.harness, &self.best)
     }
 
+    fn may_change_relation(&self) -> bool {
+        self.rules.any_relation
+    }
+
     fn is_out_of_time(&self) -> bool {
-        self.deadline.has_passed()
+        self.rules.deadline.has_passed()
     }
 }

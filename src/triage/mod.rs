@@ -1,6 +1,8 @@
-//! From a hit to a finding, in one straight line: recognise, confirm, shrink, explain, sign and file.
+//! From a hit to a finding, in one straight line: blame, recognise, confirm, try on the base, shrink, explain and file.
 
-mod causes;
+mod base;
+mod blame;
+mod bugs;
 mod confirm;
 mod event;
 mod folder;
@@ -15,109 +17,208 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use causes::{Cause, Symptom};
+pub use base::fitted_to;
+use bugs::Bug;
+pub use bugs::Listed;
 pub use event::{Event, Events};
 use folder::Folder;
+use recognise::Suspect;
 pub use record::Record;
 pub use shared::{Shared, TriageOptions};
 
-use crate::case::{Case, Run};
+use crate::case::{Case, Relation, Run};
 use crate::compare::Harness;
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Result};
 use crate::explain;
-use crate::result::{Comparison, Evidence, Finding, Origin, Verdict};
-use crate::shrink::Size;
+use crate::result::{Comparison, Evidence, Finding, Match, Origin, Rate, Signature, Status, Verdict};
+use crate::store::{self, LoadOptions};
 use crate::target::{Build, Timeout, run_script};
 
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
 const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
+
+pub const UNSETTLED: &str =
+    "Each build agrees with itself, so nothing says which is right. If the change is meant, --known accepts it.";
 
 /// A case whose verdict broke its expectation.
 #[derive(Clone)]
 pub struct Hit {
     pub case: Case,
     pub comparison: Comparison,
+    pub builds: [Arc<Build>; 2],
     /// What each side's worker had run before it.
     pub histories: [Vec<Run>; 2],
 }
 
+/// A new finding that is saved, and has yet to be shrunk.
+pub struct Unshrunk {
+    path: PathBuf,
+    finding: Finding,
+    builds: [Arc<Build>; 2],
+    /// What the hit looked like. `None` for a case that the user asked to have shrunk.
+    alias: Option<(Relation, Signature)>,
+    /// Whether an earlier run saved it.
+    is_resumed: bool,
+}
+
+/// One job's part in triage. Findings need fresh workers all the time, so it has harnesses apart from the search's.
 pub struct Triage<'a> {
-    pub job: u32,
-    pub shared: &'a Shared<'a>,
-    pub harness: &'a mut Harness,
-    pub events: &'a Events,
+    job: u32,
+    shared: &'a Shared<'a>,
+    events: &'a Events,
+    /// On the builds of the hit in hand.
+    harness: Harness,
+    /// On the other pairs of builds that it has been on.
+    parked: Vec<Harness>,
+    base: Option<Harness>,
 }
 
 impl<'a> Triage<'a> {
-    fn doing(&self, task: &str) {
-        self.events.tell(Event::Busy { job: self.job, with: Some(task.to_owned()) });
+    pub fn new(job: u32, shared: &'a Shared<'a>, events: &'a Events) -> Triage<'a> {
+        let base = shared.options.base.as_ref().map(|base| Harness::new([base.clone(), base.clone()]));
+        Triage { job, shared, events, harness: Harness::new(shared.builds.clone()), parked: Vec::new(), base }
     }
 
-    /// Looks into a hit of the search, unless its cause is known or another job is on it. With `postpone` it is only
-    /// confirmed and saved, and returned for [`Self::finish`].
-    pub fn hit(&mut self, hit: Hit, postpone: bool) -> Result<Option<Cause>> {
-        let symptom = self.symptom(&hit)?;
-        let known = self.recognise(&hit.case, &hit.comparison, &symptom)?;
-        if let Some(Cause { path, finding, .. }) = known.clone().filter(|cause| !cause.resumable) {
-            self.shared.causes().meet(&path, &[]);
-            self.events.tell(Event::Repeated { path, finding });
-            return Ok(None);
-        }
-        if !self.shared.causes().claim(&symptom) {
-            return Ok(None);
-        }
-        let postpone = postpone && known.is_none();
-        let saved = known.map_or_else(|| self.begin(hit, std::slice::from_ref(&symptom)), |cause| Ok(Some(cause)));
-        self.shared.causes().release(&symptom);
-        match saved? {
-            Some(cause) if !postpone => self.finish(cause).map(|()| None),
-            postponed => Ok(postponed),
+    /// Looks into a hit of the search. Returns it if it is a new finding, for [`Self::finish`].
+    pub fn hit(&mut self, hit: Hit) -> Result<Option<Unshrunk>> {
+        match self.sort(hit.clone()) {
+            Err(Error::Interrupted) => self.keep_unconfirmed(&hit).and(Err(Error::Interrupted)),
+            sorted => sorted,
         }
     }
 
-    /// Confirms a hit, and saves it as it is.
-    fn begin(&mut self, hit: Hit, symptoms: &[Symptom]) -> Result<Option<Cause>> {
-        let Shared { options, start, comparisons, .. } = self.shared;
-        let (comparisons, seconds) =
-            (comparisons.load(Ordering::Relaxed), self.harness.clock().since(*start).as_secs_f64());
+    fn sort(&mut self, hit: Hit) -> Result<Option<Unshrunk>> {
+        self.switch_to(&hit.builds)?;
+        let hit = self.blame(hit)?;
+        self.switch_to(&hit.builds)?;
+        let suspect = self.suspect(&hit)?;
+        let is_fixed = self.shared.options.base.as_ref().is_some_and(|base| Arc::ptr_eq(base, &hit.builds[0]));
+        if let Some(bug) = self.recognise(&suspect, |bug| bug.is_accepted && !is_fixed)? {
+            return self.meet(&bug, Status::Known, &suspect);
+        }
+        let status = if is_fixed { Status::Fixed } else { self.likely_status(&suspect.finding.minimal)? };
+        // Only a base can change that.
+        let is_final = status != Status::New || self.base.is_none();
+        let could_be = |bug: &Bug| !bug.is_accepted && bug.status.map_or(is_final, |known| known == status);
+        if let Some(bug) = self.recognise(&suspect, could_be)? {
+            return self.meet(&bug, status, &suspect);
+        }
+        if !self.shared.bugs().claim(&suspect.signature) {
+            return Ok(None);
+        }
+        let saved = self.confirm_and_save(hit, status, &suspect);
+        self.shared.bugs().release(&suspect.signature);
+        saved
+    }
+
+    fn confirm_and_save(&mut self, hit: Hit, likely: Status, suspect: &Suspect) -> Result<Option<Unshrunk>> {
+        // Both builds have shown it, and each run of a hang costs its whole time limit.
+        let is_proven = likely == Status::Known && hit.comparison.verdict == Verdict::Hang;
+        let finding = if is_proven {
+            Some(self.new_finding(suspect.finding.minimal.clone()))
+        } else {
+            self.confirmed_finding(hit)?
+        };
+        let Some(mut finding) = finding else { return Ok(None) };
+        finding.explanation = suspect.finding.explanation.clone();
+        let status = if likely == Status::New { self.status(&finding.minimal)? } else { likely };
+        let could_be = |bug: &Bug| !bug.is_accepted && bug.status.is_none_or(|known| known == status);
+        match if self.base.is_some() { self.recognise(suspect, could_be)? } else { None } {
+            Some(bug) => self.meet(&bug, status, suspect),
+            None => self.save_unshrunk(finding, status, Some(suspect.alias())),
+        }
+    }
+
+    fn confirmed_finding(&mut self, hit: Hit) -> Result<Option<Finding>> {
+        let origin = self.origin();
         let evidence = self.confirm(hit)?;
-        let mut finding = self.harness.finding(evidence);
-        finding.origin = Origin { seed: options.seed, comparisons, seconds, ..finding.origin };
-        if finding.minimal.rate.hits == 0 {
-            finding.cause = causes::describe(&finding);
-            self.events.tell(Event::Unconfirmed(options.findings.save_unconfirmed(&finding, self.harness.setup())?));
-            return Ok(None);
+        if evidence.rate.hits == 0 {
+            return self.save_unconfirmed(evidence).map(|()| None);
         }
-        let path = self.save(&mut finding, &mut self.folder(None))?;
-        let cause = self.shared.causes().insert(path.clone(), finding, None, symptoms);
-        self.events.tell(Event::Postponed { path, finding: cause.finding.clone() });
-        Ok(Some(cause))
+        Ok(Some(Finding { origin, ..self.harness.finding(evidence) }))
     }
 
-    /// Shrinks, explains and files a finding that this run or an earlier one has saved unshrunk.
-    pub fn finish(&mut self, Cause { path, finding, aliases, .. }: Cause) -> Result<()> {
-        self.shared.causes().meet(&path, &[]);
+    fn origin(&self) -> Origin {
+        let Shared { options, start, comparisons, .. } = self.shared;
+        let seconds = self.harness.clock().since(*start).as_secs_f64();
+        Origin { seed: options.seed, comparisons: comparisons.load(Ordering::Relaxed), seconds, ..Origin::now() }
+    }
+
+    fn new_finding(&self, evidence: Evidence) -> Finding {
+        Finding { origin: self.origin(), ..self.harness.finding(evidence) }
+    }
+
+    /// For a hit that there was no time to look into.
+    pub fn keep_unconfirmed(&mut self, Hit { case, comparison, builds, .. }: &Hit) -> Result<()> {
+        self.switch_to(builds)?;
+        self.save_unconfirmed(Evidence { case: case.clone(), comparison: comparison.clone(), rate: Rate::default() })
+    }
+
+    fn save_unconfirmed(&mut self, evidence: Evidence) -> Result<()> {
+        let was_tried = evidence.rate.runs > 0;
+        let mut finding = self.new_finding(evidence);
+        finding.cause = finding.describe_cause();
+        let path = self.shared.options.findings.save_unconfirmed(&finding, self.harness.setup())?;
+        self.events.tell(Event::Unconfirmed { path, was_tried });
+        Ok(())
+    }
+
+    fn save_unshrunk(
+        &mut self,
+        mut finding: Finding,
+        status: Status,
+        alias: Option<(Relation, Signature)>,
+    ) -> Result<Option<Unshrunk>> {
+        let path = self.save(&mut finding, &mut self.folder(None))?;
+        let bug = Bug::new(path.clone(), finding.clone(), Some(status));
+        let listed = Listed { path: path.clone(), finding: bug.finding.clone(), status };
+        self.shared.bugs().insert(bug);
+        self.events.tell(if status == Status::New { Event::Postponed(listed) } else { Event::Found(listed) });
+        let builds = self.harness.builds().clone();
+        Ok((status == Status::New).then_some(Unshrunk { path, finding, builds, alias, is_resumed: false }))
+    }
+
+    /// Takes up a new finding that an earlier run left unshrunk.
+    fn meet(&mut self, bug: &Bug, status: Status, suspect: &Suspect) -> Result<Option<Unshrunk>> {
+        let mut bugs = self.shared.bugs();
+        let is_unmet = bugs.all().iter().any(|each| each.path == bug.path && each.status.is_none());
+        let listed = bugs.meet(bug, status, &[]);
+        drop(bugs);
+        let is_resumed = is_unmet && listed.status == Status::New && !bug.finding.fully_shrunk;
+        self.events.tell(Event::Repeated(listed));
+        let finding = is_resumed.then(|| self.load_own(&bug.path).ok()).flatten();
+        let (path, builds, alias) = (bug.path.clone(), self.harness.builds().clone(), Some(suspect.alias()));
+        Ok(finding.map(|finding| Unshrunk { path, finding, builds, alias, is_resumed }))
+    }
+
+    /// Shrinks, explains and files a finding.
+    pub fn finish(&mut self, mut unshrunk: Unshrunk) -> Result<()> {
+        self.switch_to(&unshrunk.builds)?;
         let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
-        let (mut finding, mut folder) = (self.as_typed(&finding), self.folder(Some(path.clone())));
+        let (finding, mut folder) = (&mut unshrunk.finding, self.folder(Some(unshrunk.path.clone())));
         // It was confirmed once, and a rare fault's misses don't undo that.
-        let done = match self.shrink(&mut finding, &mut folder, twins.path()) {
-            Ok(true) => self.explain(&mut finding, &mut folder),
+        let done = match self.shrink(finding, &mut folder, twins.path()) {
+            Ok(true) => self.explain(finding, &mut folder),
             other => other.map(drop),
         };
-        self.shared.causes().forget(&path);
-        self.events.tell(Event::Withdrawn(path));
-        self.file(finding, folder, &Vec::from_iter(aliases)).and(done)
+        self.file(unshrunk, folder).and(done)
     }
 
     fn explain(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<()> {
         self.doing("explaining");
         let time = self.shared.options.shrink_time.max(LEAST_EXPLAIN_TIME);
         self.harness.set_timeout(shrink::timeout_for(&finding.minimal.comparison));
-        finding.explanation = explain::explain(self.harness, &finding.minimal, self.harness.clock().after(time))?;
+        let first_trace = finding.explanation.trace.take().filter(|_| !finding.fully_shrunk);
+        finding.explanation = explain::explain(&mut self.harness, &finding.minimal, self.shared.allow(time))?;
+        let explanation = &mut finding.explanation;
+        explanation.trace = explanation.trace.take().or(first_trace);
+        if finding.two_builds && self.base.is_some() && finding.minimal.comparison.failure().is_none() {
+            explanation.odd_one_out = Some(UNSETTLED.into());
+        }
         self.harness.set_timeout(Timeout::Full);
         finding.pieces = self.harness.pieces(&finding.minimal.case.a)?;
         let path = self.save(finding, folder)?;
-        let tools: Option<Vec<&Path>> = self.shared.builds.iter().map(|build| build.stock_tool()).collect();
+        let tools: Option<Vec<&Path>> = self.harness.builds().iter().map(|build| build.stock_tool()).collect();
         if let Some(tools) = tools.filter(|_| finding.minimal.comparison.verdict != Verdict::Hang) {
             self.doing("running the stock tool");
             let output = run_script(&path.join("repro.sh"), &tools, time, self.harness.setup())?;
@@ -126,59 +227,86 @@ impl<'a> Triage<'a> {
         Ok(())
     }
 
-    /// Keeps the smaller of this finding and any other with its cause.
-    fn file(&mut self, finding: Finding, mut folder: Folder, aliases: &[Symptom]) -> Result<()> {
+    /// Keeps the finding, unless shrinking has shown it to be a bug that has one. No other finding is ever removed.
+    fn file(&mut self, Unshrunk { path, finding, alias, is_resumed, .. }: Unshrunk, mut folder: Folder) -> Result<()> {
+        let mut bugs = self.shared.bugs();
+        bugs.forget(&path);
+        self.events.tell(Event::Withdrawn(path));
         let Some(path) = folder.path().map(Path::to_owned) else { return Ok(()) };
-        let mut causes = self.shared.causes();
+        let mut bug = Bug::new(path.clone(), finding, Some(Status::New));
         // What the user asked to have shrunk is kept, whatever else is known.
-        let other = causes.duplicate_of(&finding).filter(|_| !aliases.is_empty());
-        let is_better = |other: &Cause| {
-            other.finding.fully_shrunk && Size::of(&other.finding.minimal.case) <= Size::of(&finding.minimal.case)
-        };
-        if let Some(better) = other.clone().filter(is_better) {
-            if causes.all().iter().all(|cause| cause.path != path) {
+        let other = bugs
+            .duplicate_of(&bug, if is_resumed { Match::Certain } else { Match::Likely })
+            .filter(|_| alias.is_some());
+        if let Some(other) = other {
+            if other.path != path {
                 folder.discard()?;
             }
-            causes.meet(&better.path, aliases);
-            self.events.tell(Event::Repeated { path: better.path, finding: better.finding });
+            self.events.tell(Event::Repeated(bugs.meet(&other, Status::New, alias.as_slice())));
             return Ok(());
         }
-        let replaces = other.map(|other| other.path).filter(|other| *other != path);
-        replaces.as_ref().map(|larger| self.shared.options.findings.remove(larger)).transpose()?;
-        causes.insert(path.clone(), finding.clone(), replaces.as_ref(), aliases);
-        self.events.tell(Event::Found { path, finding: Box::new(finding), replaces });
+        // A flaky fault, or one whose first hit looked different, would fail the test that tells a later hit for its own.
+        let is_elusive = |(_, first): &(Relation, Signature)| {
+            bug.finding.minimal.rate.is_flaky() || first.site != bug.signature.site
+        };
+        bug.aliases = Vec::from_iter(alias.filter(is_elusive));
+        self.events.tell(Event::Found(Listed { path, finding: bug.finding.clone(), status: Status::New }));
+        bugs.insert(bug);
         Ok(())
     }
 
+    fn doing(&self, task: &str) {
+        self.events.tell(Event::Busy { job: self.job, with: Some(task.to_owned()) });
+    }
+
     fn folder(&self, path: Option<PathBuf>) -> Folder<'a> {
-        let others = self.shared.causes().all().into_iter().map(|cause| cause.path).collect();
+        let others = self.shared.bugs().all().into_iter().map(|bug| bug.path).collect();
         Folder::new(&self.shared.options.findings, path, others)
     }
 
-    /// Puts back what a stored file isn't trusted with.
-    fn as_typed(&self, finding: &Finding) -> Finding {
-        let mut finding = finding.clone();
+    /// Loads a finding of the builds in hand, and puts back what a stored file isn't trusted with.
+    fn load_own(&self, path: &Path) -> Result<Finding> {
+        let typed = &self.shared.options.sides;
+        let allow_env = typed.iter().flat_map(|side| side.variables.keys().cloned()).collect();
+        let mut finding =
+            store::load(path, &LoadOptions { allow_env, ..LoadOptions::default() }, self.harness.setup())?;
         for Evidence { case, .. } in finding.evidence_mut() {
-            for (run, typed) in [&mut case.a, &mut case.b].into_iter().zip(&self.shared.options.sides) {
-                (run.side.build, run.side.unknown) = (typed.build.clone(), typed.unknown.clone());
-            }
+            *case = case.on_builds(self.harness.builds().each_ref().map(|build| build.name.as_str()));
+            [case.a.side.unknown, case.b.side.unknown] = typed.each_ref().map(|side| side.unknown.clone());
         }
-        finding
+        Ok(finding)
+    }
+
+    fn switch_to(&mut self, builds: &[Arc<Build>; 2]) -> Result<()> {
+        if !self.harness.is_on(builds) {
+            self.harness.restart_if_large()?;
+            let parked = self.parked.extract_if(.., |harness| harness.is_on(builds)).next();
+            let harness = parked.unwrap_or_else(|| Harness::new(builds.clone()));
+            self.parked.push(std::mem::replace(&mut self.harness, harness));
+        }
+        Ok(())
+    }
+
+    /// Frees the memory of a large model, which the search needs again.
+    pub fn rest(&mut self) -> Result<()> {
+        self.events.tell(Event::Busy { job: self.job, with: None });
+        [&mut self.harness].into_iter().chain(&mut self.base).try_for_each(Harness::restart_if_large)
+    }
+
+    pub fn decode_time(&self) -> Duration {
+        [&self.harness].into_iter().chain(&self.parked).chain(&self.base).map(Harness::decode_time).sum()
     }
 }
 
 /// Confirms, shrinks and saves one case that the user gave.
-pub fn given(
-    builds: [Arc<Build>; 2],
-    hit: Hit,
-    options: &TriageOptions,
-    start: Instant,
-    observe: &mut dyn FnMut(Option<Event>),
-) -> Result<()> {
-    let shared = Shared::new(builds, options, start);
+pub fn given(hit: Hit, options: &TriageOptions, start: Instant, observe: &mut dyn FnMut(Option<Event>)) -> Result<()> {
+    let shared = Shared::new(hit.builds.clone(), options, start, None);
     let work = |job: u32, events: &Events| {
-        let mut triage = Triage { job, shared: &shared, harness: &mut Harness::new(shared.builds.clone()), events };
-        triage.begin(hit.clone(), &[])?.map_or(Ok(()), |cause| triage.finish(cause))
+        let mut triage = Triage::new(job, &shared, events);
+        let hit = triage.blame(hit.clone())?;
+        triage.switch_to(&hit.builds)?;
+        let Some(finding) = triage.confirmed_finding(hit)? else { return Ok(()) };
+        triage.save_unshrunk(finding, Status::New, None)?.map_or(Ok(()), |unshrunk| triage.finish(unshrunk))
     };
     shared.run_jobs(1, work, observe)
 }

@@ -1,52 +1,149 @@
-//! Whether a hit is a fault that has been saved already.
+//! Whether a hit is of a bug that has a finding already. A few runs put that to the test, and spare a shrink.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::causes::{self, Cause, Symptom};
+use super::bugs::Bug;
 use super::{Hit, Triage};
-use crate::case::Case;
+use crate::case::{Case, Model, Relation};
 use crate::compare::Mode;
 use crate::error::Result;
-use crate::explain;
-use crate::result::{Comparison, Verdict};
+use crate::result::{
+    Condition, Evidence, FailureSite, Finding, Likeness, Match, Rate, Role, Signature, Site, Status, Verdict,
+    conditions,
+};
+use crate::{explain, shrink};
 
 /// A hit whose trace takes longer than this is sorted without one.
 const SORTING_TIME: Duration = Duration::from_secs(3);
 
-impl Triage<'_> {
-    pub(super) fn symptom(&mut self, Hit { case, comparison, .. }: &Hit) -> Result<Symptom> {
-        let deadline = self.harness.clock().after(SORTING_TIME);
-        let trace = || if Symptom::needs_trace(comparison) { explain::trace(self.harness, case) } else { Ok(None) };
-        Ok(Symptom::of(case, comparison, deadline.enforce(trace)?.flatten().as_ref()))
+/// What can be told of a hit before it is confirmed.
+pub struct Suspect {
+    pub finding: Finding,
+    pub signature: Signature,
+    /// All that its case has, and that its fault may therefore need.
+    conditions: BTreeSet<Condition>,
+}
+
+impl Suspect {
+    fn case(&self) -> &Case {
+        &self.finding.minimal.case
     }
 
-    pub(super) fn recognise(&mut self, case: &Case, hit: &Comparison, symptom: &Symptom) -> Result<Option<Cause>> {
-        let known = self.shared.causes().all();
-        let (curable, others): (Vec<_>, Vec<_>) =
-            known.into_iter().partition(|cause| causes::cure(&cause.finding).is_some());
-        let by_symptom = others.iter().chain(curable.iter().filter(|_| hit.failure().is_some()));
-        if let Some(cause) = by_symptom.into_iter().find(|cause| cause.accounts_for(case, symptom)) {
-            return Ok(Some(cause.clone()));
+    pub fn alias(&self) -> (Relation, Signature) {
+        (self.case().relation, self.signature.clone())
+    }
+}
+
+fn family(trigger: &BTreeSet<Condition>) -> Option<&String> {
+    trigger.iter().find_map(|condition| if let Condition::Family(name) = condition { Some(name) } else { None })
+}
+
+impl Triage<'_> {
+    pub(super) fn suspect(&mut self, Hit { case, comparison, .. }: &Hit) -> Result<Suspect> {
+        let evidence = Evidence { case: case.clone(), comparison: comparison.clone(), rate: Rate { hits: 1, runs: 1 } };
+        let mut finding = self.harness.finding(evidence);
+        if finding.signature().site == Site::Verdict(Verdict::Wrong) {
+            let deadline = self.harness.clock().after(SORTING_TIME);
+            finding.explanation.trace = deadline.enforce(|| explain::trace(&mut self.harness, case))?.flatten();
         }
-        for cause in curable {
-            // A saved `rounding` doesn't stand for anything worse.
-            let is_as_bad =
-                hit.verdict == Verdict::Rounding || cause.finding.minimal.comparison.verdict > Verdict::Rounding;
-            let Some((knob, value)) =
-                causes::cure(&cause.finding).filter(|_| is_as_bad && cause.could_also_show_as(symptom))
-            else {
-                continue;
-            };
-            let cured = case.with_knob(knob, Some(&value));
-            let comparison = self.harness.compare(&cured, Mode::ReuseContext)?;
-            // Without the control, any fault that comes and goes would seem cured.
-            if comparison.verdict != Verdict::Skipped
-                && !comparison.is_finding(&cured)
-                && (hit.verdict == Verdict::Hang || self.harness.compare(case, Mode::ReuseContext)?.is_finding(case))
-            {
-                return Ok(Some(cause));
+        let signature = finding.signature();
+        Ok(Suspect { conditions: &conditions(case, case) | &signature.trigger, finding, signature })
+    }
+
+    pub(super) fn recognise(&mut self, suspect: &Suspect, among: impl Fn(&Bug) -> bool) -> Result<Option<Bug>> {
+        let mut bugs = self.shared.bugs().all();
+        bugs.retain(|bug| among(bug) && bug.is_on(&suspect.finding.builds));
+        bugs.sort_by_key(|bug| std::cmp::Reverse(bug.signature.site.likeness(&suspect.signature.site)));
+        for bug in bugs {
+            if self.accounts_for(&bug, suspect)? {
+                return Ok(Some(bug));
             }
         }
         Ok(None)
     }
+
+    fn accounts_for(&mut self, bug: &Bug, suspect: &Suspect) -> Result<bool> {
+        let (known, hit) = (&bug.signature, &suspect.signature);
+        let likeness = known.site.likeness(&hit.site);
+        if likeness == Likeness::Same {
+            return Ok(true);
+        }
+        if !known.is_exact || hit.is_exact {
+            // What is known or fixed is never shrunk, and the exit code doesn't hang on telling such bugs apart.
+            let is_settled = !bug.is_accepted && bug.status.is_some_and(|status| status != Status::New);
+            return Ok(known.compare(hit) >= Match::Likely || (is_settled && likeness > Likeness::Different));
+        }
+        let has = |needed: &Condition| {
+            matches!(needed, Condition::Family(_)) || suspect.conditions.iter().any(|it| it.is_like(needed))
+        };
+        let is_alias = |(relation, alias): &(Relation, Signature)| {
+            *relation == suspect.case().relation
+                && alias.site.likeness(&hit.site) > Likeness::Different
+                && (family(&known.trigger).is_none() || family(&alias.trigger) == family(&hit.trigger))
+        };
+        let is_alias = bug.aliases.iter().any(is_alias);
+        // With one cure and one trigger, a bug may fail an assertion, hang or give wrong values, but not in two places.
+        let is_placed =
+            |site: &Site| site.failure().map_or(!matches!(site, Site::Verdict(_)), FailureSite::is_specific);
+        let is_other_form =
+            known.cure.is_some() && !known.trigger.is_empty() && !(is_placed(&known.site) && is_placed(&hit.site));
+        let could_be = (likeness > Likeness::Different || is_other_form) && known.trigger.iter().all(has);
+        if !is_alias && !could_be {
+            return Ok(false);
+        }
+        // Each run of a hang would cost its whole time limit.
+        if suspect.finding.minimal.comparison.verdict == Verdict::Hang {
+            return Ok(likeness > Likeness::Different
+                && family(&known.trigger).is_none_or(|it| family(&hit.trigger) == Some(it)));
+        }
+        let reduced = if is_alias { Some(suspect.case().clone()) } else { reduced(suspect, known) };
+        let Some(reduced) = reduced else { return Ok(false) };
+        if !is_alias && !self.shows(&reduced, suspect)? {
+            return Ok(false);
+        }
+        for control in controls(&reduced, known) {
+            if self.shows(&control, suspect)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn shows(&mut self, case: &Case, suspect: &Suspect) -> Result<bool> {
+        let mut case = shrink::on_model(case, &case.a.model);
+        case.expect = self.harness.expectation(&case)?;
+        let (shown, hit) = (self.harness.compare(&case, Mode::ReuseContext)?, &suspect.finding.minimal.comparison);
+        Ok(shown.is_finding(&case)
+            && (shown.matches(hit) || (shown.verdict.is_bad_logits() && hit.verdict.is_bad_logits())))
+    }
+}
+
+/// Cases that each lack one thing that the bug needs. A fault that shows in any of them is another.
+fn controls(case: &Case, known: &Signature) -> Vec<Case> {
+    let without = known.trigger.iter().filter_map(|condition| condition.removed_from(case));
+    let cured = known.cure.iter().map(|(knob, value)| case.with_knob(*knob, Some(value)));
+    without.chain(cured).filter(|control| control != case).collect()
+}
+
+/// The hit without all that the bug can do without. A fault that no longer shows there needs more, and is another.
+fn reduced(suspect: &Suspect, known: &Signature) -> Option<Case> {
+    let mut case = suspect.case().clone();
+    let differences = |case: &Case| case.a.side.knobs.differences(&case.b.side.knobs);
+    // The sides' difference only brings a fault to light, if the controls can show what it needs.
+    let keeps_difference = !controls(&case, known).is_empty();
+    let is_spare = |it: &&Condition| it.role() != Role::Size && !known.trigger.iter().any(|needed| needed.is_like(it));
+    for spare in suspect.conditions.iter().filter(is_spare) {
+        let without = spare
+            .removed_from(&case)
+            .filter(|_| family(&known.trigger).is_none() || !matches!(spare, Condition::Family(_)));
+        case =
+            without.filter(|without| !keeps_difference || differences(without) == differences(&case)).unwrap_or(case);
+    }
+    if let Some(name) = family(&known.trigger).filter(|name| family(&suspect.conditions) != Some(name)) {
+        let recipe = case.recipe()?;
+        let moved = recipe.moved_to(name).filter(|moved| !moved.facts().has_memory_beyond(&recipe.facts()))?;
+        case = case.with_model(&Model::Generated(moved));
+    }
+    Some(case)
 }

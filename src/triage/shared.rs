@@ -6,12 +6,18 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 
-use super::causes::{Cause, Causes};
-use super::{Event, Events};
+use super::bugs::Bugs;
+use super::{Event, Events, Unshrunk};
 use crate::case::Side;
 use crate::error::{Error, Result};
+use crate::result::Finding;
 use crate::store::Findings;
+use crate::sys::Deadline;
 use crate::target::Build;
+use std::path::PathBuf;
+
+/// Past the end of a campaign, a finding gets this long to be explained.
+const LAST_STAGES: Duration = Duration::from_secs(4);
 
 /// What happens to a hit.
 pub struct TriageOptions {
@@ -21,6 +27,12 @@ pub struct TriageOptions {
     pub seed: u64,
     /// The sides as typed, whose variables and unknown flags a stored case doesn't get to set by itself.
     pub sides: [Side; 2],
+    /// The build that side A's is held against.
+    pub base: Option<Arc<Build>>,
+    /// The outlines of the findings that `--known` names.
+    pub known: Vec<(PathBuf, Finding)>,
+    /// Whether the user left it open what the sides differ in.
+    pub any_relation: bool,
 }
 
 pub struct Shared<'a> {
@@ -29,31 +41,45 @@ pub struct Shared<'a> {
     pub start: Instant,
     pub comparisons: AtomicU64,
     pub stopped: AtomicBool,
-    causes: Mutex<Causes>,
+    /// When `--time` and `--shrink-time` are both used up.
+    pub end: Option<Instant>,
+    bugs: Mutex<Bugs>,
     /// Unshrunk findings, each with the time that it should take.
-    postponed: Mutex<Vec<(Duration, Cause)>>,
+    postponed: Mutex<Vec<(Duration, Unshrunk)>>,
 }
 
 impl<'a> Shared<'a> {
-    pub fn new(builds: [Arc<Build>; 2], options: &'a TriageOptions, start: Instant) -> Shared<'a> {
-        let causes = Mutex::new(Causes::of_earlier_runs(options, &builds));
+    pub fn new(
+        builds: [Arc<Build>; 2],
+        options: &'a TriageOptions,
+        start: Instant,
+        time: Option<Duration>,
+    ) -> Shared<'a> {
         Shared {
             builds,
             options,
             start,
             comparisons: AtomicU64::new(0),
             stopped: AtomicBool::new(false),
-            causes,
+            end: time.map(|time| start + time + options.shrink_time),
+            bugs: Mutex::new(Bugs::new(options)),
             postponed: Mutex::default(),
         }
     }
 
-    pub fn postponed(&self) -> MutexGuard<'_, Vec<(Duration, Cause)>> {
+    pub fn postponed(&self) -> MutexGuard<'_, Vec<(Duration, Unshrunk)>> {
         self.postponed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn causes(&self) -> MutexGuard<'_, Causes> {
-        self.causes.lock().unwrap_or_else(PoisonError::into_inner)
+    /// `time` from now, for one stage of the work on a finding, or less where the campaign ends sooner.
+    pub fn allow(&self, time: Duration) -> Deadline {
+        let clock = &self.builds[0].setup().clock;
+        let wanted = clock.now() + time;
+        clock.at(self.end.map_or(wanted, |end| wanted.min(end + LAST_STAGES)))
+    }
+
+    pub fn bugs(&self) -> MutexGuard<'_, Bugs> {
+        self.bugs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs `work` on a thread for each job, and passes on their events, or `None` when they have been quiet a while.

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::folder::Folder;
-use super::minimiser::Minimiser;
+use super::minimiser::{Minimiser, Rules};
 use super::{Event, LEAST_EXPLAIN_TIME, Triage};
 use crate::case::Model;
 use crate::compare::Harness;
 use crate::error::{Error, Result};
-use crate::result::{Comparison, Evidence, Finding, Verdict};
+use crate::result::{Comparison, Evidence, Finding, Stage, Verdict};
 use crate::shrink::{self, Size};
 use crate::target::Timeout;
 
@@ -33,7 +33,8 @@ impl Triage<'_> {
     pub(super) fn shrink(&mut self, finding: &mut Finding, folder: &mut Folder, twins: &Path) -> Result<bool> {
         let start = finding.original.take().unwrap_or(finding.minimal.clone());
         for workers in [Some(Workers::Warm), Some(Workers::Fresh), None] {
-            (finding.minimal, finding.amplified, finding.original) = (start.clone(), None, None);
+            (finding.minimal, finding.amplified, finding.original, finding.stand_in) =
+                (start.clone(), None, None, None);
             finding.fully_shrunk = false;
             let shrunk = workers.map_or(Ok(()), |workers| self.minimise(finding, folder, workers, twins));
             // Whatever stopped it, the folder holds the best case so far.
@@ -42,6 +43,10 @@ impl Triage<'_> {
             if let Some(Evidence { comparison, rate, .. }) = self.confirm_saved(&path, &finding.minimal)? {
                 (finding.minimal.comparison, finding.minimal.rate) = (comparison, rate);
                 self.events.tell(Event::Minimal);
+                if let Some(original) = finding.original.clone() {
+                    let Some(confirmed) = self.confirmed(&original.case, Some(&original.comparison))? else { continue };
+                    finding.original = Some(confirmed);
+                }
                 let amplified = finding.amplified.take().map(|it| self.confirmed(&it.case, Some(&it.comparison)));
                 finding.amplified = amplified.transpose()?.flatten();
                 return Ok(true);
@@ -67,36 +72,47 @@ impl Triage<'_> {
             }
             Ok(())
         };
-        let start = finding.minimal.clone();
-        let mut minimiser = Minimiser::new(self.harness, start, workers, clock.after(time), &mut on_improved);
-        let (mut original, mut amplified) = (None, None);
+        let shared = self.shared;
+        let on_one_build = self.harness.is_on(&shared.builds) && !finding.two_builds;
+        let rules = Rules {
+            workers,
+            // The last moments of a campaign are for confirming.
+            deadline: shared.end.map_or(clock.after(time), |end| clock.at(end.min(clock.now() + time))),
+            any_relation: shared.options.any_relation && on_one_build,
+            base: self.base.as_mut().filter(|_| on_one_build),
+        };
+        let mut minimiser = Minimiser::new(&mut self.harness, finding.minimal.clone(), rules, &mut on_improved);
+        let mut amplified = None;
         let finished = (|| {
-            let mut finished = minimiser.shrink()?;
-            original = minimiser.move_to_twin(twins)?;
-            if original.is_some() {
-                finished = minimiser.shrink()?;
-            }
-            amplified = minimiser.amplified(clock.after((time / 4).max(LEAST_EXPLAIN_TIME)))?;
+            let finished = minimiser.shrink()?;
+            let finished = minimiser.shrink_on_twin(twins)?.unwrap_or(finished);
+            amplified = minimiser.amplified(shared.allow((time / 4).max(LEAST_EXPLAIN_TIME)))?;
             Ok::<bool, Error>(finished)
         })();
-        (finding.minimal, finding.original, finding.amplified) = (minimiser.best, original, amplified);
+        (finding.minimal, finding.original, finding.stand_in) =
+            (minimiser.best, minimiser.original, minimiser.stand_in);
+        finding.amplified = amplified;
         finding.fully_shrunk = matches!(finished, Ok(true));
         finished.map(drop)
     }
 
     pub(super) fn save(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<PathBuf> {
-        save(self.harness, finding, folder)
+        save(&mut self.harness, finding, folder)
     }
 }
 
 /// Pads the texts for the stock tool first, unless that is interrupted.
 fn save(harness: &mut Harness, finding: &mut Finding, folder: &mut Folder) -> Result<PathBuf> {
     for evidence in finding.evidence_mut() {
+        // Tokenizing such a text again would only wait for the same failure.
+        if evidence.comparison.failure().is_some_and(|failure| failure.stage == Stage::Tokenize) {
+            continue;
+        }
         match shrink::padded(&evidence.case, &mut |run| Ok(harness.tokenize(run)?.ok())) {
             Err(Error::Interrupted) => {}
             padded => evidence.case = padded?,
         }
     }
-    finding.cause = super::causes::describe(finding);
+    finding.cause = finding.describe_cause();
     folder.save(finding, harness.setup(), None)
 }

@@ -103,7 +103,7 @@ impl Feeder<'_, '_> {
                 }
                 Call::Remove { sequence, from } => {
                     if !self.llama.remove(sequence as i32, from as i32) {
-                        self.declined = Some("the model's memory can't take those tokens back");
+                        // The refusal is put to the test all the same, so this counts as run.
                         self.make_calls(chunk, sequences.refill(), sequences)?;
                     }
                 }

@@ -84,7 +84,7 @@ pub fn conditions(case: &Case, own: &Case) -> BTreeSet<Condition> {
     all
 }
 
-pub fn of_model(model: &Model) -> Vec<Condition> {
+fn of_model(model: &Model) -> Vec<Condition> {
     match model {
         Model::File(path) => vec![Condition::UsersModel(path.file_name().unwrap_or_default().to_string_lossy().into())],
         Model::Twin(_) => vec![Condition::UsersModel("a twin".into())],

@@ -31,9 +31,9 @@ fn a_fault_is_found_unaided_shrunk_to_its_edge_and_traced_whatever_the_seed() {
 #[test]
 fn a_later_run_meets_a_saved_fault_again_and_does_not_save_it_twice() {
     let mut campaign = broken_from_eight_threads();
-    let path = campaign.run().totals.findings[0].0.clone();
+    let path = campaign.run().totals.findings[0].path.clone();
     campaign.options.seed = 2;
-    assert_eq!((&campaign.run().totals.findings[0].0, campaign.saved()), (&path, 1));
+    assert_eq!((&campaign.run().totals.findings[0].path, campaign.saved()), (&path, 1));
 }
 
 #[test]

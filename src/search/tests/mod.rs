@@ -43,6 +43,7 @@ impl Campaign {
             space: Space::new(sides.clone(), None, &Testbed::of(&builds, 2), 64, None),
             models: None,
             families: vec!["llama".into()],
+            are_models_named: false,
             large_activations: false,
             texts: Vec::new(),
             corpus: None,
@@ -53,8 +54,16 @@ impl Campaign {
             guidance: vec![Guidance::Budget, Guidance::Novelty, Guidance::Steer],
         };
         let findings = Findings::open(&folder.path().join("out")).unwrap();
-        let options =
-            TriageOptions { findings, shrink_time: Duration::from_secs(60), max_findings: 50, seed: 1, sides };
+        let options = TriageOptions {
+            findings,
+            shrink_time: Duration::from_secs(60),
+            max_findings: 50,
+            seed: 1,
+            sides,
+            base: None,
+            known: Vec::new(),
+            any_relation: true,
+        };
         Campaign { folder, builds, search, options }
     }
 
@@ -69,6 +78,7 @@ impl Campaign {
 
     fn varying(mut self, relations: &[Relation]) -> Campaign {
         self.search.space.relations = relations.to_vec();
+        self.options.any_relation = false;
         self
     }
 
@@ -97,16 +107,16 @@ impl Campaign {
     }
 
     fn saved(&self) -> usize {
-        self.options.findings.known().len()
+        self.options.findings.outlines().len()
     }
 }
 
 impl Ended {
     #[track_caller]
     fn only_finding(&self) -> &Finding {
-        let causes: Vec<_> = self.totals.findings.iter().map(|(_, finding)| &finding.cause).collect();
+        let causes: Vec<_> = self.totals.findings.iter().map(|listed| listed.finding.title()).collect();
         assert_eq!(causes.len(), 1, "{causes:?}");
-        &self.totals.findings[0].1
+        &self.totals.findings[0].finding
     }
 }
 

@@ -1,0 +1,82 @@
+//! Where two builds differ, the wrong one is the one that also disagrees with itself.
+
+use std::sync::Arc;
+
+use super::{Hit, Triage};
+use crate::case::{Case, Expect, Pattern, Relation, Run};
+use crate::compare::Mode;
+use crate::error::Result;
+use crate::explain;
+use crate::result::{Failure, Verdict};
+use crate::target::Build;
+
+/// The chance of missing that a build's fault comes and goes.
+const RISK: f64 = 0.01;
+/// Token by token, a longer run would take too long.
+const MAX_STEPWISE_TOKENS: u64 = 600;
+
+impl Triage<'_> {
+    /// Turns a hit between two builds into one on the build that is at fault, where that can be told.
+    pub(super) fn blame(&mut self, hit: Hit) -> Result<Hit> {
+        let Hit { case, comparison, builds, .. } = &hit;
+        let is_against_base = self.shared.options.base.is_some() && !self.harness.is_on(&self.shared.builds);
+        let is_lacking = comparison.failure().is_some_and(Failure::is_lack_of_support);
+        if case.relation != Relation::Given || !(comparison.shared || is_against_base) || is_lacking {
+            return Ok(hit);
+        }
+        if comparison.a.is_faulty() || comparison.b.is_faulty() {
+            let side = usize::from(!comparison.a.is_faulty());
+            let mut alone = comparison.clone();
+            let result = [&comparison.a, &comparison.b][side];
+            (alone.a, alone.b, alone.shared) = (result.clone(), result.clone(), true);
+            alone.verdict = result.failure.as_ref().map_or(Verdict::NonFinite, Verdict::of_failure);
+            let (case, history) = (Case::repeating([&case.a, &case.b][side]), hit.histories[side].clone());
+            return Ok(Hit {
+                case,
+                comparison: alone,
+                builds: twice(&builds[side]),
+                histories: [history.clone(), history],
+            });
+        }
+        if let Some(own) = self.disagreement(&hit, 1)? {
+            return Ok(own);
+        }
+        self.switch_to(builds)?;
+        let rate = self.harness.confirm(case, Some(comparison))?.rate;
+        let own = if rate.is_flaky() { self.disagreement(&hit, rate.repeats(RISK))? } else { None };
+        Ok(own.unwrap_or(hit))
+    }
+
+    /// Side A's build is asked first, since it answers for a fault that both have.
+    fn disagreement(&mut self, hit: &Hit, runs: u32) -> Result<Option<Hit>> {
+        for (run, build) in [&hit.case.a, &hit.case.b].into_iter().zip(&hit.builds) {
+            let builds = twice(build);
+            self.switch_to(&builds)?;
+            for case in self_checks(run).iter().flat_map(|case| std::iter::repeat_n(case, runs as usize)) {
+                let comparison = self.harness.compare(case, Mode::FreshContext)?;
+                if comparison.verdict.is_bad_logits() && !comparison.shared {
+                    return Ok(Some(Hit { case: case.clone(), comparison, builds, histories: Default::default() }));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn twice(build: &Arc<Build>) -> [Arc<Build>; 2] {
+    [build.clone(), build.clone()]
+}
+
+/// The run against itself, against its route's reference, and against the plainest ways to run its text.
+fn self_checks(run: &Run) -> Vec<Case> {
+    let against = |a, b: &Run, relation| Case { a, b: b.clone(), relation, expect: Expect::Close };
+    let mut checks = vec![Case::repeating(run)];
+    let relation = Pattern::from(run.route.clone()).relation();
+    checks.extend(relation.map(|relation| against(Run { route: run.route.reference(), ..run.clone() }, run, relation)));
+    let batching = run.batching();
+    let ubatches = [Some(batching.chunk), (batching.tokens() <= MAX_STEPWISE_TOKENS).then_some(1)];
+    checks.extend(
+        ubatches.into_iter().flatten().map(|ubatch| against(explain::reference(run, ubatch), run, Relation::Given)),
+    );
+    checks
+}
