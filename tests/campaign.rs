@@ -102,19 +102,15 @@ fn a_case_that_meets_its_expectation_has_nothing_to_shrink() {
 #[test]
 fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
     let sandbox = Sandbox::new();
-    let result = sandbox.run("fuzz --runs 600 --seed 1 --max-tokens 300 --json --log log").exits(1).json();
+    let known = common::repository().join("corpora/regressions");
+    let line = format!("fuzz --runs 600 --seed 1 --max-tokens 300 --known {} --json --log log", known.display());
+    let result = sandbox.run(&line).exits(0).json();
     for (kind, least) in [("relations", 22), ("families", 15)] {
         let counts = result["coverage"][kind].as_object().unwrap();
         assert!(counts.len() >= least && counts.values().all(|count| count.as_u64().unwrap() > 0), "{counts:?}");
     }
-    let regressions = walkdir::WalkDir::new(common::repository().join("corpora/regressions")).into_iter().flatten();
-    let listed: Vec<Value> = regressions
-        .filter(|entry| entry.file_name() == "finding.json")
-        .map(|entry| serde_json::from_slice::<Value>(&std::fs::read(entry.path()).unwrap()).unwrap()["cause"].clone())
-        .collect();
-    for finding in result["findings"].as_array().unwrap() {
-        assert!(listed.contains(&finding["cause"]), "{finding}");
-    }
+    let findings = result["findings"].as_array().unwrap();
+    assert!(!findings.is_empty() && findings.iter().all(|finding| finding["status"] == "known"), "{findings:?}");
     assert_eq!(result["unconfirmed"], 0);
     assert!(logged(&sandbox, "log").iter().filter(|record| record["verdict"] == "rounding").count() > 80);
 }

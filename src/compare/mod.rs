@@ -20,8 +20,8 @@ use crate::case::{Case, Expect, Model, Relation, Run, limits, rules};
 use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::result::{
-    self, Comparison, Difference, Evidence, Failure, FailureKind, Finding, KeptRows, Position, RowDifference, Scores,
-    SideResult, Stage, Stop, Verdict, rows_that_fit,
+    self, Comparison, Difference, Evidence, Failure, Finding, KeptRows, Position, RowDifference, Scores, SideResult,
+    Stage, Stop, Verdict, rows_that_fit,
 };
 use crate::sys::{Clock, host, interrupt};
 use crate::target::{Build, Engine, RunOptions, Setup, Timeout, tool};
@@ -182,7 +182,7 @@ impl Harness {
         let b = match &a {
             // On one build any failure settles the verdict, and a second would only cost another worker.
             Err(failure)
-                if case.relation != Relation::Given && (mode != Mode::MeasureNoise || is_slow_and_shared(failure)) =>
+                if case.relation != Relation::Given && (mode != Mode::MeasureNoise || failure.is_slow_tokenizer()) =>
             {
                 Err(failure.clone())
             }
@@ -302,11 +302,6 @@ impl Harness {
         }
         Ok(difference)
     }
-}
-
-/// A tokenizer is the same on both sides of one build, and waiting for it to hang again would tell nothing.
-fn is_slow_and_shared(failure: &Failure) -> bool {
-    (failure.stage, failure.kind) == (Stage::Tokenize, FailureKind::Hang)
 }
 
 fn side_result(result: &Result<Kept, Failure>) -> SideResult {

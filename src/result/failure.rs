@@ -111,6 +111,11 @@ impl Failure {
         (self.kind, self.stage) == (FailureKind::Refused, Stage::Load) && self.log.iter().any(says_so)
     }
 
+    /// Such a hang is a matter of the text's size, with no sharp edge and no chance in it.
+    pub fn is_slow_tokenizer(&self) -> bool {
+        (self.stage, self.kind) == (Stage::Tokenize, FailureKind::Hang)
+    }
+
     /// Whether it happened in the tokenizer, or names the line of llama.cpp that gave up.
     pub fn explains_itself(&self) -> bool {
         let names_line = |reason: &str| reason.split(':').nth(1).is_some_and(|line| line.parse::<u32>().is_ok());

@@ -141,6 +141,10 @@ impl Comparison {
         self.failures().find(|failure| Verdict::of_failure(failure) == self.verdict)
     }
 
+    pub fn is_slow_tokenizer(&self) -> bool {
+        self.failure().is_some_and(Failure::is_slow_tokenizer)
+    }
+
     /// Whether this shows the same kind of fault as `other`.
     pub fn matches(&self, other: &Comparison) -> bool {
         self.verdict == other.verdict

@@ -19,7 +19,7 @@ use crate::model::{Recipe, WeightType, families};
 use crate::result::{Comparison, Failure, FailureKind, SideResult, Stage, Verdict};
 use crate::sys::{Clock, interrupt};
 use crate::target::Timeout;
-use crate::triage::{self, Event, Events, Hit, Record, Shared, Triage};
+use crate::triage::{self, Event, Events, Hit, Postponed, Record, Shared, Triage};
 
 /// Draws in a row that give no comparison, after which none ever will.
 const MAX_FRUITLESS: u32 = 400;
@@ -114,7 +114,7 @@ impl<'a> Job<'a> {
             if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
                 return Err(self.last_skip);
             }
-            if self.shrink_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.triaging))? {
+            if self.take_up_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.triaging))? {
                 continue;
             }
             // A comparison is counted before it runs, so that jobs together stop at exactly `--runs`.
@@ -136,7 +136,13 @@ impl<'a> Job<'a> {
         self.harnesses().for_each(Harness::restart);
         // What is still unshrunk after this stays on disk, for `shrink` or the next run.
         let end = self.shared.end.unwrap_or(self.clock.now() + self.shared.options.shrink_time);
-        while self.clock.now() < end && self.shrink_postponed(Duration::MAX)? {}
+        while self.clock.now() < end && self.take_up_postponed(Duration::MAX)? {}
+        let left: Vec<_> = self.shared.postponed().drain(..).collect();
+        for (_, work) in left {
+            if let Postponed::Confirming(hit) = work {
+                self.triage(|triage| triage.hit(*hit))?;
+            }
+        }
         Ok(())
     }
 
@@ -186,7 +192,7 @@ impl<'a> Job<'a> {
         }
         let in_f32 = self.scheduler.in_f32(&candidate, &comparison);
         if comparison.verdict.breaks(case.expect) {
-            self.follow_up(case, &comparison, in_f32)?;
+            self.follow_up(case, &comparison, in_f32, searching)?;
             self.scheduler.avoid(&candidate);
         } else if let Some(in_f32) = in_f32 {
             self.queue.push_back(in_f32);
@@ -213,7 +219,13 @@ impl<'a> Job<'a> {
         self.triage.keep_unconfirmed(&hit)
     }
 
-    fn follow_up(&mut self, case: &Case, comparison: &Comparison, in_f32: Option<Candidate>) -> Result<()> {
+    fn follow_up(
+        &mut self,
+        case: &Case,
+        comparison: &Comparison,
+        in_f32: Option<Candidate>,
+        time: Duration,
+    ) -> Result<()> {
         let mut hit = self.hit(case, comparison);
         // What passes for rounding on coarse weights may be plainly wrong in F32, and is then better shown there.
         if let Some(Candidate { case, .. }) = in_f32 {
@@ -222,13 +234,21 @@ impl<'a> Job<'a> {
                 hit = Hit { case, comparison, ..hit };
             }
         }
+        if hit.comparison.is_slow_tokenizer() && self.search.time.is_some() {
+            let mut waiting = self.shared.postponed();
+            if !waiting.iter().any(|(_, work)| matches!(work, Postponed::Confirming(_))) {
+                waiting.push((time * SHRINK_OVER_CONFIRM, Postponed::Confirming(hit.into())));
+            }
+            return Ok(());
+        }
         // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
         let can_wait = hit.comparison.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
         let start = self.clock.now();
         match self.triage(|triage| triage.hit(hit))? {
-            Some(unshrunk) if can_wait => {
-                self.shared.postponed().push((self.clock.since(start) * SHRINK_OVER_CONFIRM, unshrunk))
-            }
+            Some(unshrunk) if can_wait => self
+                .shared
+                .postponed()
+                .push((self.clock.since(start) * SHRINK_OVER_CONFIRM, Postponed::Shrinking(unshrunk.into()))),
             Some(unshrunk) => self.triage(|triage| triage.finish(unshrunk))?,
             None => {}
         }
@@ -249,12 +269,17 @@ impl<'a> Job<'a> {
     }
 
     /// Says whether there was one that should take no longer than `time`.
-    fn shrink_postponed(&mut self, time: Duration) -> Result<bool> {
+    fn take_up_postponed(&mut self, time: Duration) -> Result<bool> {
         let mut waiting = self.shared.postponed();
-        let Some(index) = waiting.iter().position(|(cost, _)| *cost <= time) else { return Ok(false) };
-        let (_, unshrunk) = waiting.remove(index);
+        waiting.sort_by_key(|(cost, _)| std::cmp::Reverse(*cost));
+        let Some((_, work)) = waiting.pop_if(|(cost, _)| *cost <= time) else { return Ok(false) };
         drop(waiting);
-        self.triage(|triage| triage.finish(unshrunk)).map(|()| true)
+        self.triage(|triage| match work {
+            Postponed::Shrinking(unshrunk) => triage.finish(*unshrunk),
+            // Shrinking it would take many such limits, and is left to `pplfuzz shrink`.
+            Postponed::Confirming(hit) => triage.hit(*hit).map(drop),
+        })?;
+        Ok(true)
     }
 
     /// With the failure of a worker that was asked about its text, if there was one.

@@ -19,6 +19,8 @@ const PROCESS_START: Duration = Duration::from_millis(20);
 pub enum Fault {
     /// The operation gives wrong values.
     Wrong(&'static str),
+    /// Wrong values, within the noise of quantized weights.
+    Faint,
     /// The last bits differ.
     Rounding,
     /// With this line in the log.
@@ -127,6 +129,7 @@ impl FakeEngine {
         let mut scores = Scores::new(tokens_of(run), run, true, &self.fake.setup.cache);
         let error = match fault {
             Some(Fault::Wrong(_)) => 9.0,
+            Some(Fault::Faint) => 0.7,
             Some(Fault::Rounding) => 1e-6,
             _ => 0.0,
         };

@@ -19,6 +19,9 @@ pub struct Allowance {
 
 impl Allowance {
     pub const CPU: Allowance = Allowance { seconds: 10, times: 20, may_sleep: false };
+    /// A tokenizer's time is nearly all in proportion to the text, and varies less than a graph's.
+    pub const TOKENIZER: Allowance = Allowance { seconds: 3, times: 2, may_sleep: false };
+    pub const TOKENIZER_FINAL: Allowance = Allowance { seconds: 10, times: 8, may_sleep: false };
     /// A device may compile kernels on first use.
     pub const COLD_DEVICE: Allowance = Allowance { seconds: 90, times: 20, may_sleep: true };
     /// For a device that has run already, and compiles nothing as it goes.

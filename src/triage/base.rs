@@ -7,7 +7,7 @@ use crate::case::{Case, Model};
 use crate::compare::{Harness, Mode};
 use crate::error::Result;
 use crate::model::{Recipe, WeightType, families};
-use crate::result::{Comparison, Evidence, Failure, Stage, Status, Verdict};
+use crate::result::{Comparison, Evidence, Failure, Status, Verdict};
 use crate::shrink;
 use crate::target::{Build, Timeout};
 
@@ -30,9 +30,7 @@ pub enum OnBase {
 /// One run of a case on the base. `fault` is what it gave on side A.
 pub fn run_on_base(base: &mut Harness, case: &Case, fault: &Comparison) -> Result<OnBase> {
     // A slow tokenizer has no sharp edge, so a base that is nearly as slow has the fault too.
-    let is_slow_tokenizer =
-        fault.verdict == Verdict::Hang && fault.failure().is_some_and(|it| it.stage == Stage::Tokenize);
-    base.set_timeout(if is_slow_tokenizer { Timeout::Short } else { Timeout::Full });
+    base.set_timeout(if fault.is_slow_tokenizer() { Timeout::Short } else { Timeout::Full });
     let shown = base.compare(case, Mode::FreshContext)?;
     let is_as_bad =
         shown.is_of_the_kind(fault) || (shown.verdict.is_bad_logits() && fault.verdict <= Verdict::NonFinite);

@@ -8,6 +8,7 @@ use crate::compare::Mode;
 use crate::error::Result;
 use crate::result::{Comparison, Evidence, Rate};
 use crate::store::{self, LoadOptions};
+use crate::target::Timeout;
 
 /// The chance of taking a flaky fault for one that shrinking has lost.
 const RISK: f64 = 0.005;
@@ -18,6 +19,12 @@ impl Triage<'_> {
     /// The evidence for a hit, whose rate has no hits if it didn't show again.
     pub(super) fn confirm(&mut self, Hit { case, comparison, histories, .. }: Hit) -> Result<Evidence> {
         self.doing(&format!("confirming a {} case", comparison.verdict));
+        if comparison.is_slow_tokenizer() {
+            self.harness.set_timeout(Timeout::Full);
+            let again = self.harness.compare(&case, Mode::FreshContext)?;
+            let rate = Rate { hits: again.matches(&comparison).into(), runs: 1 };
+            return Ok(Evidence { case, comparison: if rate.hits > 0 { again } else { comparison }, rate });
+        }
         let case = self.with_chunks_spelled_out(case, &comparison)?;
         let confirmation = self.harness.confirm(&case, None)?;
         let warm = if confirmation.hit.is_none() { self.confirm_after(&case, &histories)? } else { None };

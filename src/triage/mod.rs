@@ -24,7 +24,7 @@ pub use event::{Event, Events};
 use folder::Folder;
 use recognise::Suspect;
 pub use record::Record;
-pub use shared::{Shared, TriageOptions};
+pub use shared::{Postponed, Shared, TriageOptions};
 
 use crate::case::{Case, Relation, Run};
 use crate::compare::Harness;
@@ -132,10 +132,12 @@ impl<'a> Triage<'a> {
     fn confirmed_finding(&mut self, hit: Hit) -> Result<Option<Finding>> {
         let origin = self.origin();
         let evidence = self.confirm(hit)?;
-        if evidence.rate.hits == 0 {
-            return self.save_unconfirmed(evidence).map(|()| None);
+        match evidence.rate.hits {
+            // It was only slower than the search cared to wait.
+            0 if evidence.comparison.is_slow_tokenizer() => Ok(None),
+            0 => self.save_unconfirmed(evidence).map(|()| None),
+            _ => Ok(Some(Finding { origin, ..self.harness.finding(evidence) })),
         }
-        Ok(Some(Finding { origin, ..self.harness.finding(evidence) }))
     }
 
     fn origin(&self) -> Origin {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 
 use super::bugs::Bugs;
-use super::{Event, Events, Unshrunk};
+use super::{Event, Events, Hit, Unshrunk};
 use crate::case::Side;
 use crate::error::{Error, Result};
 use crate::result::Finding;
@@ -35,6 +35,13 @@ pub struct TriageOptions {
     pub any_relation: bool,
 }
 
+/// Work that waits until the search has had its share of the time.
+pub enum Postponed {
+    Shrinking(Box<Unshrunk>),
+    /// A slow tokenizer, which takes its whole time limit to confirm.
+    Confirming(Box<Hit>),
+}
+
 pub struct Shared<'a> {
     pub builds: [Arc<Build>; 2],
     pub options: &'a TriageOptions,
@@ -44,8 +51,8 @@ pub struct Shared<'a> {
     /// When `--time` and `--shrink-time` are both used up.
     pub end: Option<Instant>,
     bugs: Mutex<Bugs>,
-    /// Unshrunk findings, each with the time that it should take.
-    postponed: Mutex<Vec<(Duration, Unshrunk)>>,
+    /// Each with the time that it should take.
+    postponed: Mutex<Vec<(Duration, Postponed)>>,
 }
 
 impl<'a> Shared<'a> {
@@ -67,7 +74,7 @@ impl<'a> Shared<'a> {
         }
     }
 
-    pub fn postponed(&self) -> MutexGuard<'_, Vec<(Duration, Unshrunk)>> {
+    pub fn postponed(&self) -> MutexGuard<'_, Vec<(Duration, Postponed)>> {
         self.postponed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

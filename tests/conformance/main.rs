@@ -7,6 +7,7 @@ mod devices;
 mod engines;
 mod explain;
 mod fetched;
+mod gate;
 mod models;
 mod reports;
 mod search;

@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +13,7 @@
 
 #include "llama.h"
 
-enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM };
+enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM, CRASH, MAMBA2, QUANTIZED, LOAD, UNLOADABLE };
 static const enum fault planted = FAULT;
 
 enum {
@@ -43,6 +44,7 @@ enum {
 
 static __typeof__(llama_decode) *real_decode;
 static __typeof__(llama_free) *real_free;
+static __typeof__(llama_model_load_from_file) *real_load;
 static void *(*operator_new)(size_t);
 
 static void give_up(const char *reason) {
@@ -63,6 +65,7 @@ __attribute__((constructor)) static void find_real_functions(void) {
 #include "forwarded.h"
     real_decode = find(real, "llama_decode");
     real_free = find(real, "llama_free");
+    real_load = find(real, "llama_model_load_from_file");
     operator_new = find(real, "_Znwm");
 }
 
@@ -200,11 +203,25 @@ static void spoil_logits(const struct state *state, const llama_batch *batch, co
     }
 }
 
+static bool crashes_on(const struct llama_model *model) {
+    char architecture[32] = "";
+    llama_model_meta_val_str(model, "general.architecture", architecture, sizeof architecture);
+    bool is_quantized = llama_model_size(model) < 2 * llama_model_n_params(model);
+    return planted == CRASH || (planted == MAMBA2 && !strcmp(architecture, "mamba2")) || (planted == QUANTIZED && is_quantized);
+}
+
+struct llama_model *llama_model_load_from_file(const char *path, struct llama_model_params parameters) {
+    if (planted == LOAD) raise(SIGSEGV);
+    if (planted == UNLOADABLE) fputs("error loading model: missing tensor 'output_norm.weight'\n", stderr);
+    return planted == UNLOADABLE ? NULL : real_load(path, parameters);
+}
+
 int32_t llama_decode(struct llama_context *context, llama_batch batch) {
     struct state *state = state_of(context);
     int32_t held[MAX_SEQUENCES] = {0};
     int32_t longest = count_held(state, &batch, held);
 
+    if (crashes_on(llama_get_model(context))) raise(SIGSEGV);
     if (planted == OOM) exhaust_memory();
     while (planted == HANG && batch.n_tokens >= SMALLEST_HANGING_BATCH) pause();
     if (planted == LONG && longest > LONGEST_GOOD_SEQUENCE) {

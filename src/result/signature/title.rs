@@ -67,6 +67,7 @@ impl Finding {
 
 /// Such as `blk.0.attn_q.weight q4_0[64,32], f32[64,3]`.
 fn operands(tensor: &Tensor) -> String {
-    let described: Vec<String> = tensor.arguments.iter().map(ToString::to_string).collect();
+    let mut described: Vec<String> = tensor.arguments.iter().map(ToString::to_string).collect();
+    described.dedup();
     if described.is_empty() { tensor.name.clone() } else { described.join(", ") }
 }

@@ -2,6 +2,8 @@
 
 mod drawing;
 mod findings;
+mod gate;
+mod stored;
 mod time;
 
 use std::sync::Arc;
@@ -12,7 +14,7 @@ use tempfile::TempDir;
 use super::{Guidance, Search, Totals, fuzz};
 use crate::case::{Relation, Side};
 use crate::generate::{Space, Testbed};
-use crate::result::Finding;
+use crate::result::{Finding, Verdict};
 use crate::store::Findings;
 use crate::target::fake::{Fake, Fault, Request};
 use crate::target::{Build, Setup};
@@ -29,6 +31,7 @@ struct Ended {
     totals: Totals,
     /// The case of each comparison.
     cases: Vec<String>,
+    verdicts: Vec<Verdict>,
     time: Duration,
 }
 
@@ -71,6 +74,19 @@ impl Campaign {
         Campaign::new(|_| None)
     }
 
+    fn with_families(mut self, families: &[&str]) -> Campaign {
+        self.search.families = families.iter().map(|family| family.to_string()).collect();
+        self
+    }
+
+    /// Comes after whatever else changes the space.
+    fn against_base(mut self, script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static) -> Campaign {
+        let base = Fake::build("base", self.builds[0].setup(), script);
+        self.search.space.add_base(&base);
+        self.options.base = Some(base);
+        self
+    }
+
     fn up_to_tokens(mut self, tokens: u32) -> Campaign {
         self.search.space = Space::new(self.options.sides.clone(), None, &Testbed::of(&self.builds, 2), tokens, None);
         self
@@ -91,14 +107,16 @@ impl Campaign {
     fn try_run(&self) -> (Ended, crate::error::Result<()>) {
         let clock = &self.builds[0].setup().clock;
         let (start, mut totals, mut cases) = (clock.now(), Totals::default(), Vec::new());
+        let mut verdicts = Vec::new();
         let ending = fuzz(self.builds.clone(), &self.search, &self.options, start, &mut |event| {
             if let Some(Event::Compared(record)) = &event {
-                let Record { case, .. } = &**record;
+                let Record { case, verdict, .. } = &**record;
+                verdicts.push(*verdict);
                 cases.push(case.clone());
             }
             event.into_iter().for_each(|event| totals.add(event));
         });
-        (Ended { totals, cases, time: clock.since(start) }, ending)
+        (Ended { totals, cases, verdicts, time: clock.since(start) }, ending)
     }
 
     fn run(&self) -> Ended {
@@ -112,6 +130,12 @@ impl Campaign {
 }
 
 impl Ended {
+    /// The status and title of each finding, worst first.
+    fn listed(mut self) -> Vec<String> {
+        self.totals.rank_findings();
+        self.totals.findings.iter().map(|listed| format!("{}: {}", listed.status, listed.finding.title())).collect()
+    }
+
     #[track_caller]
     fn only_finding(&self) -> &Finding {
         let causes: Vec<_> = self.totals.findings.iter().map(|listed| listed.finding.title()).collect();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Campaign, wrong_when};
 use crate::case::Relation;
+use crate::target::fake::Fault;
 
 #[test]
 fn a_search_uses_its_time_and_no_more() {
@@ -23,4 +24,26 @@ fn a_shrink_that_was_cut_short_is_taken_up_by_the_next_run() {
     assert!(!campaign.run().only_finding().fully_shrunk);
     campaign.options.shrink_time = Duration::from_secs(60);
     assert!(campaign.run().only_finding().fully_shrunk && campaign.saved() == 1);
+}
+
+#[test]
+fn a_build_that_always_hangs_keeps_no_search_past_its_bound() {
+    for (time, shrink_time, findings) in [(20, 60, 1), (1, 0, 0), (12, 0, 0)] {
+        let ended = Campaign::new(|_| Some(Fault::Hang)).for_seconds(time, shrink_time).run();
+        assert!(ended.time < Duration::from_secs(time + shrink_time + 10), "{:?}", ended.time);
+        // What there was no time to confirm is kept.
+        assert_eq!(
+            (ended.totals.findings.len(), ended.totals.findings.len() + ended.totals.untried.min(1) as usize > 0),
+            (findings, true)
+        );
+        assert_eq!(ended.totals.with_logits, 0);
+    }
+}
+
+#[test]
+fn a_long_shrink_that_starts_late_ends_with_the_campaign() {
+    let slow =
+        Campaign::new(|request| wrong_when(request.run.batching().chunk > 4000 && request.run.batching().ubatch > 256));
+    let ended = slow.up_to_tokens(8192).varying(&[Relation::Ubatch]).for_seconds(300, 5).run();
+    assert!(ended.time < Duration::from_secs(315) && !ended.totals.findings.is_empty(), "{:?}", ended.time);
 }

@@ -72,7 +72,8 @@ impl LibraryEngine {
         let is_work = matches!(stage, Stage::Tokenize | Stage::Decode);
         let allowance = match (compiles_kernels, self.timeout) {
             (Some(false) | None, Timeout::Short) if is_work => Allowance::HASTY,
-            _ if stage == Stage::Tokenize => Allowance::CPU,
+            (_, Timeout::Full) if stage == Stage::Tokenize => Allowance::TOKENIZER_FINAL,
+            _ if stage == Stage::Tokenize => Allowance::TOKENIZER,
             (Some(false), Timeout::Search) if stage == Stage::Decode && self.library.has_decoded() => {
                 Allowance::WARM_DEVICE
             }
