@@ -56,7 +56,7 @@ pub fn c_string(bytes: &[u8]) -> String {
     let mut lines = vec![String::new()];
     let mut previous = 0;
     for &byte in bytes {
-        if previous == b'\n' || lines.last().is_some_and(|line| line.len() >= C_LINE_WIDTH) {
+        if lines.last().is_some_and(|line| line.len() >= C_LINE_WIDTH) {
             lines.push(String::new());
         }
         let escaped = match byte {
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_c_string_holds_no_trigraph_and_no_escape_that_runs_on() {
-        assert_eq!(c_string(b"??/\"\\\x001\n\xff"), "\"?\\?/\\\"\\\\\\0001\\n\"\n    \"\\377\"");
+        assert_eq!(c_string(b"??/\"\\\x001\n\xff"), "\"?\\?/\\\"\\\\\\0001\\n\\377\"");
     }
 
     #[test]

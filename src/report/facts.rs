@@ -6,8 +6,11 @@ use serde::Serialize;
 
 use super::escape::{grouped, shell};
 use super::script::Stock;
-use crate::case::{Case, Expect, Model, Relation, Run, Side};
-use crate::result::{BuildInfo, Comparison, Evidence, Finding, Flip, Level, SideResult, Trace, Variant, Verdict};
+use super::subject::{Reproducer, Subject};
+use crate::case::{Case, Expect, Model, Relation, Side};
+use crate::result::{
+    BuildInfo, Comparison, Evidence, Finding, Flip, Level, SideResult, Site, Tensor, Trace, Variant, Verdict,
+};
 use crate::store::{FileNames, file_names};
 
 const MAX_CHUNKS: usize = 16;
@@ -15,9 +18,8 @@ const MAX_CHUNKS: usize = 16;
 #[derive(Serialize)]
 pub struct Facts<'a> {
     verdict: Verdict,
-    headline: &'static str,
-    /// What the sides differ in, for a title.
-    contrast: String,
+    title: String,
+    signature: String,
     relation: String,
     fully_shrunk: bool,
     cases: Vec<CaseFacts>,
@@ -31,6 +33,8 @@ pub struct Facts<'a> {
     trace: Option<String>,
     stock: StockFacts<'a>,
     program_commands: Vec<String>,
+    without_the_model: Option<String>,
+    twin_commands: Option<Vec<String>>,
     replay_command: String,
     origin: String,
 }
@@ -56,6 +60,7 @@ struct SideFacts {
     remarks: Vec<String>,
     trouble: Option<String>,
     log: Vec<String>,
+    backtrace: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -78,12 +83,16 @@ struct FlipFacts<'a> {
 #[derive(Serialize)]
 struct StockFacts<'a> {
     summary: String,
-    script: &'static str,
+    script: String,
     commands: Option<[String; 2]>,
     output: Option<&'a str>,
 }
 
 impl<'a> Facts<'a> {
+    pub fn is_rounding(&self) -> bool {
+        self.verdict == Verdict::Rounding
+    }
+
     pub fn new(finding: &'a Finding, stock: &Stock<'a>) -> Facts<'a> {
         let Evidence { case, comparison, .. } = &finding.minimal;
         let builds: Vec<&BuildInfo> = finding.builds.iter().take(1 + usize::from(finding.two_builds)).collect();
@@ -93,42 +102,45 @@ impl<'a> Facts<'a> {
             vec![format!("{} ({}, {} hardware threads)", machine.cpu, machine.architecture, machine.cores)];
         let gpus = devices().filter(|device| device.is_gpu).map(|gpu| format!("{}: {}", gpu.name, gpu.description));
         hardware.extend(gpus.collect::<BTreeSet<_>>());
-        let variants = [
-            (Variant::Minimal, "Smallest case", Some(&finding.minimal)),
-            (Variant::Amplified, "Amplified case", finding.amplified.as_ref()),
-            (Variant::Original, "On the original model", finding.original.as_ref()),
-        ];
-        let case_facts = |(variant, title, evidence): (Variant, _, Option<&Evidence>)| {
-            Some(CaseFacts::new(finding, title, evidence?, &file_names(finding, variant)))
-        };
+        let case_facts =
+            |(variant, title, evidence)| CaseFacts::new(finding, title, evidence, &file_names(finding, variant));
+        let (signature, program) = (finding.signature(), Subject::lead(finding, Reproducer::Program));
+        // Any change moves last bits, so one that hides them cures nothing.
+        let is_rounding = comparison.verdict == Verdict::Rounding;
+        let builds_to_name = if finding.two_builds { "BUILD_A BUILD_B" } else { "BUILD" };
         let (origin, explanation) = (&finding.origin, &finding.explanation);
         let replay = super::replay_words(finding, "finding.zip");
         Facts {
             verdict: comparison.verdict,
-            headline: headline(comparison),
-            contrast: contrast(finding),
+            title: finding.title(),
+            signature: signature.to_string(),
             relation: relation(case),
             fully_shrunk: finding.fully_shrunk,
-            cases: variants.into_iter().filter_map(case_facts).collect(),
+            cases: cases(finding).into_iter().map(case_facts).collect(),
             system: match machine.system.as_str() {
                 "linux" => "Linux",
                 "macos" => "Mac",
                 other => other,
             },
-            backends: devices().map(|device| device.backend.as_str()).collect(),
+            backends: devices().map(|device| form_name(&device.backend)).collect(),
             hardware,
             builds,
-            flips: explanation.flips.iter().map(FlipFacts::new).collect(),
+            flips: explanation.flips.iter().filter(|_| !is_rounding).map(FlipFacts::new).collect(),
             edges: &explanation.edges,
             odd_one_out: &explanation.odd_one_out,
-            trace: explanation.trace.as_ref().map(trace),
+            trace: trace(explanation.trace.as_ref(), &signature.site),
             stock: StockFacts {
                 summary: stock_summary(stock),
-                script: if finding.two_builds { "bash repro.sh BUILD_A BUILD_B" } else { "bash repro.sh BUILD" },
+                script: format!("bash repro.sh {builds_to_name}"),
                 commands: stock.obstacle.is_none().then(|| stock.commands()),
                 output: stock.output.filter(|_| stock.obstacle.is_none()),
             },
-            program_commands: super::program::commands(finding),
+            program_commands: super::program::commands(finding, &program),
+            without_the_model: without_the_model(&program),
+            twin_commands: Subject::twin(finding, Reproducer::Program).map(|twin| {
+                [vec![format!("bash twin-repro.sh {builds_to_name}")], super::program::commands(finding, &twin)]
+                    .concat()
+            }),
             replay_command: replay.iter().map(|word| shell(word)).collect::<Vec<_>>().join(" "),
             origin: format!(
                 "pplfuzz {}, seed {}, comparison {}",
@@ -140,16 +152,32 @@ impl<'a> Facts<'a> {
     }
 }
 
-fn headline(comparison: &Comparison) -> &'static str {
-    match comparison.verdict {
-        Verdict::Rounding => "Logits that should be identical differ",
-        Verdict::Wrong => "Logits differ by more than rounding explains",
-        Verdict::NonFinite => "Logits hold NaN or infinity",
-        Verdict::Tokens => "One text is tokenized in two ways",
-        Verdict::Refused => "A valid run is refused",
-        Verdict::Crash => "A valid run crashes",
-        Verdict::Hang => "A valid run hangs",
-        _ => "No difference was seen",
+/// Each case with its heading, the one on the user's model first.
+pub fn cases(finding: &Finding) -> Vec<(Variant, &'static str, &Evidence)> {
+    let smallest = match &finding.original {
+        None => "Smallest case",
+        Some(_) if finding.has_smaller_twin_case() => "A smaller case, on a twin",
+        Some(_) => "The same case on a twin",
+    };
+    let all = [
+        (Variant::Original, "On the original model"),
+        (Variant::StandIn, "The same case on a twin"),
+        (Variant::Minimal, smallest),
+        (Variant::Amplified, if finding.original.is_some() { "Amplified case, on a twin" } else { "Amplified case" }),
+    ];
+    all.into_iter().filter_map(|(variant, title)| Some((variant, title, variant.of(finding)?))).collect()
+}
+
+/// A backend's name in llama.cpp's issue form, which isn't always the one that it registers under.
+fn form_name(backend: &str) -> &str {
+    match backend {
+        "ROCm" => "HIP",
+        "MTL" => "Metal",
+        "MUSA" => "Musa",
+        "HTP" => "Hexagon",
+        "OPENVINO" => "OpenVINO",
+        _ if backend.starts_with("RPC") => "RPC",
+        _ => backend,
     }
 }
 
@@ -167,24 +195,6 @@ fn settings(side: &Side) -> Vec<String> {
     let line = |words: &[String]| words.iter().map(|word| shell(word)).collect::<Vec<_>>().join(" ");
     let knobs = side.knobs.iter().map(|(knob, value)| line(&crate::case::Knobs::words(knob, value)));
     variables.chain(knobs).chain([line(&side.unknown)]).filter(|setting| !setting.is_empty()).collect()
-}
-
-fn contrast(finding: &Finding) -> String {
-    let case = &finding.minimal.case;
-    let own = |run: &Run, other: &Run| {
-        let knobs = run.side.knobs.differences(&other.side.knobs).into_iter().map(|knob| {
-            let unset = if knob.is_switch() { "unset" } else { "default" };
-            format!("{} {}", knob.spelling(), run.side.knobs.get(knob).unwrap_or(unset))
-        });
-        knobs.collect::<Vec<_>>().join(" ")
-    };
-    let subject = case.recipe().map_or(String::new(), |recipe| format!("{}, ", recipe.family));
-    match (own(&case.a, &case.b), own(&case.b, &case.a)) {
-        (a, b) if !a.is_empty() => format!("{subject}{a} against {b}"),
-        _ if finding.two_builds => format!("{subject}one build against another"),
-        _ if case.relation == Relation::Given => format!("{subject}equal knobs"),
-        _ => format!("{subject}{}", case.relation.help()),
-    }
 }
 
 impl CaseFacts {
@@ -213,6 +223,7 @@ impl CaseFacts {
                 remarks,
                 trouble: trouble(result),
                 log: result.failure.iter().flat_map(|failure| failure.log.clone()).collect(),
+                backtrace: result.failure.iter().flat_map(|failure| failure.backtrace.clone()).collect(),
             }
         });
         let total = comparison.a.summary.chunks.len().max(comparison.b.summary.chunks.len());
@@ -314,28 +325,55 @@ impl FlipFacts<'_> {
     }
 }
 
-fn trace(trace: &Trace) -> String {
+fn trace(trace: Option<&Trace>, site: &Site) -> Option<String> {
+    if let Site::CacheCall(call) = site {
+        return Some(format!(
+            "The logits go wrong after {call}. The operations that then read the cache are not to blame."
+        ));
+    }
+    let trace = trace?;
     let found = match &trace.culprit {
         _ if trace.vanished => {
             "The fault goes away under the evaluation callback, which forces synchronisation and stops fusion.".into()
         }
-        None => return trace.remark.clone().unwrap_or("Tracing names no tensor.".into()),
-        Some(tensor) => format!(
-            "The first tensor that differs beyond its inputs is {}{}: {}, {} {:?} on {}, with a relative difference of {}.",
-            tensor.name,
-            tensor.layer.map_or(String::new(), |layer| format!(" in layer {layer}")),
-            tensor.operation,
-            tensor.element_type,
-            tensor.shape,
-            tensor.backend,
-            size(tensor.relative_difference),
-        ),
+        None => return Some(trace.remark.clone().unwrap_or("Tracing names no tensor.".into())),
+        Some(tensor) => culprit(tensor),
     };
-    trace.remark.iter().fold(found, |found, remark| format!("{found} {remark}"))
+    Some(trace.remark.iter().fold(found, |found, remark| format!("{found} {remark}")))
+}
+
+fn culprit(tensor: &Tensor) -> String {
+    let arguments: Vec<String> = tensor.arguments.iter().map(ToString::to_string).collect();
+    format!(
+        "The first tensor that differs beyond its inputs is {}{}: {}, {} {:?} on {}, with a relative difference of {}.{}",
+        tensor.name,
+        tensor.layer.map_or(String::new(), |layer| format!(" in layer {layer}")),
+        tensor.operation,
+        tensor.element_type,
+        tensor.shape,
+        tensor.backend,
+        size(tensor.relative_difference),
+        if arguments.is_empty() { String::new() } else { format!(" Its arguments: {}.", arguments.join(", ")) },
+    )
+}
+
+/// What the reproducers do on a machine that lacks the user's model.
+fn without_the_model(subject: &Subject) -> Option<String> {
+    match &subject.stand_in {
+        Some((_, file)) => Some(format!(
+            "Without the original model, the reproducers say so and use {file}: a twin with random weights, which \
+             shows the fault with the same text and flags."
+        )),
+        None => subject.has_twin_files.then(|| {
+            "Without the original model, repro.sh says so and runs twin-repro.sh: no twin is known to show the fault \
+             with this text and these flags."
+                .into()
+        }),
+    }
 }
 
 fn stock_summary(stock: &Stock) -> String {
-    let case = if stock.is_amplified { " on the amplified case" } else { "" };
+    let case = if stock.subject.variant == Variant::Amplified { " on the amplified case" } else { "" };
     match (&stock.obstacle, stock.exit_code) {
         (Some(obstacle), _) => format!("Stock llama-perplexity cannot show this fault: {obstacle}. Use repro.c."),
         (None, Some(1)) => format!("Stock llama-perplexity shows this fault{case}."),

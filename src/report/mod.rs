@@ -1,5 +1,6 @@
 //! From a finding to the files that a maintainer reads and runs. Nothing here does I/O.
 
+mod body;
 mod calls;
 pub mod campaign;
 mod chart;
@@ -10,12 +11,14 @@ mod page;
 mod program;
 mod script;
 mod settings;
+mod subject;
 #[cfg(test)]
 mod tests;
 
 use minijinja::{Environment, UndefinedBehavior};
 use serde::Serialize;
 
+use self::subject::{Reproducer, Subject};
 use crate::case::Model;
 use crate::result::Finding;
 use crate::store::RunFiles;
@@ -24,14 +27,18 @@ use crate::target::Build;
 /// The names and contents of a finding's reproducers and reports. `stock_output` is what repro.sh printed on the
 /// finding's own builds, with a last line `exit code N`.
 pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<u8>)> {
-    let stock = script::Stock::new(finding, stock_output);
+    let stock = script::Stock::new(Subject::lead(finding, Reproducer::Script), stock_output);
     let facts = facts::Facts::new(finding, &stock);
     let mut files = vec![
         ("repro.sh", script::render(finding, &stock)),
-        ("repro.c", program::render(finding)),
-        ("issue.md", render("issue.md", escape::for_readers(&facts))),
+        ("repro.c", program::render(finding, &Subject::lead(finding, Reproducer::Program))),
+        ("issue.md", render(if facts.is_rounding() { "rounding.md" } else { "issue.md" }, escape::for_readers(&facts))),
         ("report.html", page::render(finding, &facts)),
     ];
+    let twin_stock = Subject::twin(finding, Reproducer::Script).map(|twin| script::Stock::new(twin, None));
+    files.extend(twin_stock.map(|stock| ("twin-repro.sh", script::render(finding, &stock))));
+    let twin = Subject::twin(finding, Reproducer::Program);
+    files.extend(twin.map(|twin| ("twin-repro.c", program::render(finding, &twin))));
     files.extend(stock_output.map(|output| ("stock-output.txt", escape::readable(output.trim_end()) + "\n")));
     files.into_iter().map(|(name, content)| (name.to_owned(), content.into_bytes())).collect()
 }
@@ -42,7 +49,8 @@ pub fn replay_command(finding: &Finding, path: &str) -> String {
 }
 
 fn replay_words(finding: &Finding, path: &str) -> Vec<String> {
-    let [a, b] = finding.builds.each_ref().map(|build| build.name.as_str());
+    let not_a_flag = |path: &str| if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
+    let [path, a, b] = &[path, &finding.builds[0].name, &finding.builds[1].name].map(not_a_flag);
     let mut words = vec!["pplfuzz", "replay", path];
     match finding.two_builds {
         true => words.extend(["--build-a", a, "--build-b", b]),
@@ -74,8 +82,8 @@ fn render(name: &str, context: impl Serialize) -> String {
     templates.set_keep_trailing_newline(true);
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     escape::add_filters(&mut templates);
-    for (name, source) in
-        templates!("repro.sh" "repro.c" "issue.md" "layout.html" "report.html" "index.html" "summary.md")
+    for (name, source) in templates!("repro.sh" "repro.c" "repro-decode.c" "repro-verdict.c" "issue.md" "rounding.md" "parts.md"
+            "layout.html" "report.html" "index.html" "summary.md")
     {
         templates.add_template(name, source).expect("the embedded templates parse");
     }

@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::chart::{Chart, about_token, is_above_noise, kl_by_token};
 use super::escape::for_readers;
-use super::facts::Facts;
-use crate::result::Finding;
+use super::facts::{Facts, cases};
+use crate::result::{Evidence, Finding, Variant};
 
 const MAX_TOKENS: usize = 6000;
 const MAX_TEXT_BYTES: usize = 30_000;
@@ -26,18 +26,22 @@ struct MarkedText {
 }
 
 pub fn render(finding: &Finding, facts: &Facts) -> String {
-    let cases = [Some(&finding.minimal), finding.amplified.as_ref(), finding.original.as_ref()];
+    let cases = cases(finding);
+    let text = |(variant, _, evidence): &(Variant, _, &Evidence)| match variant {
+        Variant::Minimal => Some(marked_text(evidence, &finding.pieces)),
+        Variant::Original => Some(marked_text(evidence, &[])),
+        _ => None,
+    };
     let context = context! {
-        by_position => cases.into_iter().flatten().map(Chart::by_position).collect::<Vec<_>>(),
+        by_position => cases.iter().map(|(.., evidence)| Chart::by_position(evidence)).collect::<Vec<_>>(),
         by_layer => finding.explanation.trace.as_ref().and_then(Chart::by_layer),
-        text => for_readers(marked_text(finding)),
+        texts => for_readers(cases.iter().map(text).collect::<Vec<_>>()),
         ..Value::from_serialize(for_readers(facts))
     };
     super::render("report.html", context)
 }
 
-fn marked_text(finding: &Finding) -> MarkedText {
-    let (evidence, pieces) = (&finding.minimal, &finding.pieces);
+fn marked_text(evidence: &Evidence, pieces: &[String]) -> MarkedText {
     let plain = |text: String| Stretch { text, mark: None, title: None };
     if pieces.is_empty() {
         let text = &evidence.case.a.text;

@@ -5,9 +5,10 @@ use serde::Serialize;
 
 use super::escape::shell;
 use super::fault::{Fault, Symptom};
+use super::subject::Subject;
 use crate::case::{Kind, Knob, Knobs, Model, Run};
 use crate::result::{Evidence, Finding, Variant};
-use crate::store::{FileNames, RunFiles, file_names};
+use crate::store::{RunFiles, file_names};
 
 /// The least KL that the tool's 16-bit log-probabilities tell from their own rounding, which reaches 5e-9.
 const LEAST_KL: f64 = 5e-8;
@@ -16,9 +17,7 @@ const MAX_ROWS_OF_A_REAL_MODEL: usize = 256;
 
 /// How far the stock tool shows a finding.
 pub struct Stock<'a> {
-    pub evidence: &'a Evidence,
-    names: FileNames,
-    pub is_amplified: bool,
+    pub subject: Subject<'a>,
     /// Why it can't, where that is known without running it.
     pub obstacle: Option<String>,
     /// What repro.sh printed on the finding's own builds, and its exit code.
@@ -27,15 +26,11 @@ pub struct Stock<'a> {
 }
 
 impl<'a> Stock<'a> {
-    pub fn new(finding: &'a Finding, output: Option<&'a str>) -> Stock<'a> {
-        let amplified = finding.amplified.as_ref();
-        let evidence = amplified.unwrap_or(&finding.minimal);
+    pub fn new(subject: Subject<'a>, output: Option<&'a str>) -> Stock<'a> {
         let last_line = output.and_then(|output| output.trim_end().lines().next_back());
         Stock {
-            evidence,
-            names: file_names(finding, if amplified.is_some() { Variant::Amplified } else { Variant::Minimal }),
-            is_amplified: amplified.is_some(),
-            obstacle: obstacle(evidence),
+            obstacle: obstacle(subject.evidence),
+            subject,
             output,
             exit_code: last_line.and_then(|line| line.rsplit_once("exit code ")?.1.parse().ok()),
         }
@@ -55,7 +50,8 @@ impl<'a> Stock<'a> {
     }
 
     fn run(&self, index: usize) -> (&Run, &RunFiles) {
-        [(&self.evidence.case.a, &self.names.a), (&self.evidence.case.b, &self.names.b)][index]
+        let Subject { evidence, names, .. } = &self.subject;
+        [(&evidence.case.a, &names.a), (&evidence.case.b, &names.b)][index]
     }
 }
 
@@ -63,7 +59,8 @@ fn obstacle(evidence: &Evidence) -> Option<String> {
     let case = &evidence.case;
     let threshold = Fault::of(evidence).threshold;
     if let Some((name, run)) = [("B", &case.b), ("A", &case.a)].into_iter().find(|(_, run)| !run.route.is_plain()) {
-        Some(format!("it has no way to feed a text as side {name} does ({})", run.route))
+        let who = if case.a.route == case.b.route { "both sides do".into() } else { format!("side {name} does") };
+        Some(format!("it has no way to feed a text as {who} ({})", run.route))
     } else if case.runs().count() > 2 {
         Some("the fault needs earlier runs in the same process, and the tool makes only one".into())
     } else if threshold.is_some_and(|threshold| threshold.found < 2.0 * LEAST_KL) {
@@ -81,17 +78,21 @@ struct ScriptSide {
     /// Defaults that only newer builds have a flag for.
     defaults: String,
     text: String,
-    /// The model's name beside the script.
-    model: String,
+    /// The model's name beside the script, unless a twin has taken it.
+    model: Option<String>,
     /// Where a user's model was.
     recorded: Option<String>,
     model_variable: &'static str,
 }
 
 pub fn render(finding: &Finding, stock: &Stock) -> String {
-    let case = &stock.evidence.case;
-    let mut fault = Fault::of(stock.evidence);
-    fault.threshold.iter_mut().for_each(|threshold| threshold.kl = threshold.kl.max(LEAST_KL));
+    let subject = &stock.subject;
+    let (case, fault) = (&subject.evidence.case, visible_fault(subject.evidence));
+    let stand_in = subject.stand_in.as_ref().map(|(twin, file)| {
+        let fault = visible_fault(twin);
+        context! { file, spans => spans(twin, &fault), threshold => fault.threshold }
+    });
+    let twins: Vec<String> = Variant::ALL.iter().filter_map(|each| file_names(finding, *each).a.model).collect();
     let sides = [0, 1].map(|index| {
         let (run, names) = stock.run(index);
         let (flags, defaults) = spelled_out(run, fault.symptom);
@@ -101,14 +102,18 @@ pub fn render(finding: &Finding, stock: &Stock) -> String {
             flags: flags.iter().map(|word| array_item(word)).collect::<Vec<_>>().join(" "),
             defaults: defaults.join(" "),
             text: names.text.clone(),
-            model: super::model_name(&run.model, names),
+            model: Some(super::model_name(&run.model, names))
+                .filter(|name| names.model.is_some() || !twins.contains(name)),
             recorded: matches!(run.model, Model::File(_)).then(|| run.model.to_string()),
             model_variable: if run.model == case.a.model { "MODEL" } else { "MODEL_B" },
         }
     });
     let context = context! {
         sides,
-        spans => spans(stock.evidence, &fault),
+        stand_in,
+        stem => subject.stem,
+        has_twin_files => subject.has_twin_files,
+        spans => spans(subject.evidence, &fault),
         fault,
         switches => inherited_switches(),
         chunk => case.chunk_tokens(),
@@ -117,9 +122,15 @@ pub fn render(finding: &Finding, stock: &Stock) -> String {
         two_builds => finding.two_builds,
         obstacle => stock.obstacle,
         // Having missed a steady fault on the faulty build, it can't vouch for any other.
-        blind => stock.exit_code == Some(0) && !stock.evidence.rate.is_flaky(),
+        blind => stock.exit_code == Some(0) && !subject.evidence.rate.is_flaky(),
     };
     super::render("repro.sh", context)
+}
+
+fn visible_fault(evidence: &Evidence) -> Fault {
+    let mut fault = Fault::of(evidence);
+    fault.threshold.iter_mut().for_each(|threshold| threshold.kl = threshold.kl.max(LEAST_KL));
+    fault
 }
 
 /// The switches that a side must not inherit from the shell.

@@ -77,11 +77,12 @@ pub fn context_settings(run: &Run) -> Vec<String> {
     let (knobs, Batching { chunk, batch, ubatch, .. }, sequences) = (&run.side.knobs, run.batching(), run.sequences());
     let full_window = knobs.is(Knob::FullWindow, "on");
     let mut lines = vec![
-        format!(
-            "c.n_ctx = {}, c.n_seq_max = {sequences}, c.n_batch = {batch}, c.n_ubatch = {ubatch};",
-            chunk * sequences
-        ),
-        format!("c.n_threads = {}, c.n_threads_batch = {};", knobs.threads(), knobs.batch_threads()),
+        format!("c.n_ctx = {};", chunk * sequences),
+        format!("c.n_seq_max = {sequences};"),
+        format!("c.n_batch = {batch};"),
+        format!("c.n_ubatch = {ubatch};"),
+        format!("c.n_threads = {};", knobs.threads()),
+        format!("c.n_threads_batch = {};", knobs.batch_threads()),
         format!("c.swa_full = {full_window};"),
     ];
     for (knob, value) in changed(knobs, Scope::Context) {

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 {% if obstacle %}
-# The stock tool can't show this `{{ fault.verdict }}` finding of pplfuzz's. repro.c, beside this script, can.
+# The stock tool can't show this `{{ fault.verdict }}` finding of pplfuzz's. {{ stem }}.c, beside this script, can.
 echo {{ ("llama-perplexity cannot show this fault: " ~ obstacle ~ ".")|shell }}
-echo 'Compile and run repro.c instead; its first lines say how.'
+echo 'Compile and run {{ stem }}.c instead; its first lines say how.'
+{% if has_twin_files %}
+echo 'twin-repro.sh and twin-repro.c have another case, on a twin of the model.'
+{% endif %}
 exit 125
 {% else %}
 # Shows a `{{ fault.verdict }}` finding of pplfuzz's with llama.cpp's own llama-perplexity.
 #
-#   repro.sh [BUILD_A [BUILD_B]]
+#   {{ stem }}.sh [BUILD_A [BUILD_B]]
 #
 # A BUILD is a build folder, an install prefix or a llama-perplexity program; the default is the one on the PATH.
 {% if two_builds %}
@@ -16,15 +19,21 @@ exit 125
 {% if sides[0].recorded %}
 # MODEL=FILE says where the model is, unless it is where it was or beside this script.
 {% endif %}
+{% if stand_in %}
+# Without it, {{ stand_in.file }} stands in: a twin with random weights, which shows the fault with the same text and flags.
+{% elif has_twin_files %}
+# Without it, twin-repro.sh is run: a smaller case, on a twin with random weights.
+{% endif %}
 {% if sides[1].model_variable != "MODEL" %}
 # Side B has a model of its own: MODEL_B=FILE.
 {% endif %}
 # Exits 1 when the fault shows, 0 when it doesn't, and 125 when it can't tell.
 #
-# Quoted settings are meant literally, and a side's settings are read by name.
-# shellcheck disable=SC1003,SC1112,SC2016,SC2034,SC2088
+# Quoted settings are meant literally, and a side's settings are read by name, and some functions are called through others.
+# shellcheck disable=SC1003,SC1112,SC2016,SC2034,SC2088,SC2317,SC2329
 export LC_ALL=C
-here=$(cd "$(dirname "$0")" && pwd) || exit 125
+here=$(dirname -- "$0") || exit 125
+[[ $here == /* ]] || here=$PWD/$here
 
 {% for side in sides %}
 flags_{{ side.name }}=({{ side.flags }})
@@ -36,12 +45,39 @@ variables_{{ side.name }}=({{ side.variables }})
 text_{{ side.name }}=$here/{{ side.text|shell }}
 {% endfor %}
 {% for side in sides %}
-model_{{ side.name }}=$here/{{ side.model|shell }}
-{% if side.recorded %}
+model_{{ side.name }}={{ "$here/" ~ side.model|shell if side.model else side.recorded|shell }}
+{% if side.recorded and side.model %}
 [[ ! -f {{ side.recorded|shell }} ]] || model_{{ side.name }}={{ side.recorded|shell }}
 {% endif %}
 model_{{ side.name }}=${{ "{" }}{{ side.model_variable }}:-$model_{{ side.name }}}
 {% endfor %}
+{% if fault.symptom in ["bits", "divergence"] %}
+# Where any are given, only these stretches of rows, each FIRST:COUNT, are compared{{ ", to be quick" if same_text else ": up to them, both texts\n# have the same tokens" }}.
+spans=({{ spans|join(" ") }})
+{% endif %}
+{% if fault.threshold %}
+# Rounding explains a KL of up to {{ fault.threshold.noise }} at the {{ "median" if fault.threshold.at_median else "worst" }} position, and the finding had {{ fault.threshold.found }}.
+threshold={{ fault.threshold.kl }} at_median={{ 1 if fault.threshold.at_median else 0 }}
+{% endif %}
+{% if stand_in or has_twin_files %}
+if [[ ! ${MODEL-} && ! -f $model_a ]]; then
+{% if stand_in %}
+    if [[ -f $here/{{ stand_in.file }} ]]; then
+        echo "The model ${model_a##*/} is missing, so its twin {{ stand_in.file }} stands in, with the same text and flags."
+        model_a=$here/{{ stand_in.file }}{{ " model_b=$here/" ~ stand_in.file if sides[1].model_variable == "MODEL" }}
+        spans=({{ stand_in.spans|join(" ") }})
+{% if stand_in.threshold %}
+        threshold={{ stand_in.threshold.kl }} at_median={{ 1 if stand_in.threshold.at_median else 0 }}
+{% endif %}
+{% endif %}
+{% if has_twin_files %}
+    {{ "elif" if stand_in else "if" }} [[ -f $here/twin-repro.sh ]]; then
+        echo "The model ${model_a##*/} is missing, so twin-repro.sh runs a smaller case on its twin."
+        exec "$BASH" "$here/twin-repro.sh" "$@"
+{% endif %}
+    fi
+fi
+{% endif %}
 # Defaults, spelled out for the builds that have these flags.
 {% for side in sides %}
 defaults_{{ side.name }}=({{ side.defaults }} --no-escape --no-warmup)
@@ -57,8 +93,30 @@ ulimit -c 0
 # Just under the usual 8 MiB: the text was shrunk to the edge in another program, whose stack starts deeper.
 ulimit -S -s 8000 2>/dev/null
 {% endif %}
+
+# A process is stopped first, so that it starts no other while its children are listed.
+end_process() {
+    local child
+    kill -STOP "$1" || return
+    for child in $(pgrep -P "$1" || cat "/proc/$1"/task/*/children); do end_process "$child"; done
+    kill -KILL "$1"
+}
+clean_up() {
+    local job
+    trap '' HUP INT PIPE QUIT TERM
+    for job in $(jobs -pr); do end_process "$job"; done
+    wait
+    [[ ! $scratch ]] || rm -rf -- "$scratch"
+} 2>/dev/null
+interrupted() { clean_up; trap - EXIT "$1"; kill -s "$1" $$; exit 125; }
+# bash puts a trap off until a command in the foreground has ended, but not while it waits for a job.
+interruptibly() { "$@" & wait $!; }
+scratch=''
+trap clean_up EXIT
+{% for signal in ["HUP", "INT", "PIPE", "QUIT", "TERM"] %}
+trap 'interrupted {{ signal }}' {{ signal }}
+{% endfor %}
 scratch=$(mktemp -d) || exit 125
-trap 'rm -rf "$scratch"' EXIT
 
 fault() { echo "The fault shows: $*" && exit 1; }
 cannot_tell() { echo "Cannot tell: $*" && exit 125; }
@@ -66,6 +124,7 @@ cannot_tell() { echo "Cannot tell: $*" && exit 125; }
 find_tool() {
     local build=$1 tool
     [[ -e $build ]] || build=$(command -v -- "$build") || return
+    [[ $build == /* ]] || build=$PWD/$build
     if [[ -f $build ]]; then
         [[ ${build##*/} != llama-perplexity* ]] || { echo "$(dirname "$build")/${build##*/}" && return; }
         build=$(dirname "$build")
@@ -79,7 +138,8 @@ find_tool() {
 # spell TOOL SIDE: sets `flags` to the side's settings, as this build spells them.
 spell() {
     local help flag given="flags_$2[@]" defaults="defaults_$2[@]"
-    help=$("$1" --help 2>&1)
+    interruptibly "$1" --help >"$scratch/help" 2>&1
+    help=$(<"$scratch/help")
     flags=()
     set -- "${!given}"
     while (($#)); do
@@ -109,24 +169,20 @@ read_header() {
 }
 bytes() { tail -c "+$(($2 + 1))" "$scratch/$1.saved" | head -c "$3"; }
 {% if fault.symptom in ["bits", "divergence"] %}
-{% if spans %}
-# Only these stretches of rows, each FIRST:COUNT, are compared{{ ", to be quick" if same_text else ": up to them, both texts have the same tokens" }}.
 rows() {
-    local span spans=({{ spans|join(" ") }})
-    for span in "${spans[@]}"; do bytes "$1" $((rows_start + ${span%:*} * row_bytes)) $((${span#*:} * row_bytes)); done
+    local span
+    for span in "${spans[@]:-0:$((chunks * {{ scored }}))}"; do
+        bytes "$1" $((rows_start + ${span%:*} * row_bytes)) $((${span#*:} * row_bytes))
+    done
 }
-{% else %}
-rows() { bytes "$1" "$rows_start" $((chunks * {{ scored }} * row_bytes)); }
-{% endif %}
 {% endif %}
 {% if fault.threshold %}
 
-# Prints KL(A || B), and succeeds if it is above {{ fault.threshold.kl }} at {{ "half of the positions" if fault.threshold.at_median else "any position" }}.
-# Rounding explains up to {{ fault.threshold.noise }} there, and the finding had {{ fault.threshold.found }}. The tool's own --kl-divergence isn't used:
-# it decodes in other batches, and has no worst position for a short text.
+# Prints KL(A || B), and succeeds if it is above the threshold at any position, or with at_median at half of them.
+# The tool's own --kl-divergence isn't used: it decodes in other batches, and has no worst position for a short text.
 diverges() {
     paste <(rows a | od -An -v -tu2) <(rows b | od -An -v -tu2) |
-        awk -v width=$((row_bytes / 2)) -v vocabulary="$vocabulary" -v threshold={{ fault.threshold.kl }} '
+        awk -v width=$((row_bytes / 2)) -v vocabulary="$vocabulary" -v threshold="$threshold" -v half="$at_median" '
         function scale(low, high) { return (1 + (high % 128 * 65536 + low) / 2 ^ 23) * 2 ^ (int(high / 128) - 127) }
         function compare(   scale_a, scale_b, t, x, y, sum_a, sum_b, gap, kl) {
             scale_a = scale(a[1], a[2]); scale_b = scale(b[1], b[2])
@@ -141,7 +197,7 @@ diverges() {
         { for (i = 1; i <= NF / 2; i++) { a[++n] = $i; b[n] = $(i + NF / 2); if (n == width) { compare(); n = 0 } } }
         END {
             printf "KL: mean %.2e, worst %.2e; above %s at %d of %d positions\n", total / rows, worst, threshold, above, rows
-            exit !({{ "above * 2 >= rows" if fault.threshold.at_median else "above > 0" }})
+            exit !(half ? above * 2 >= rows : above > 0)
         }'
 }
 {% endif %}
@@ -162,13 +218,13 @@ run() {
             (
                 for assignment in "${!variables}"; do export "${assignment?}"; done
                 exec "$tool" -m "${!model}" -f "${!text}" "${flags[@]}" --kl-divergence-base "$scratch/$side.saved"
-            ) </dev/null >"$scratch/out" 2>"$log"{{ " &" if fault.time_limit else "" }}
+            ) </dev/null >"$scratch/out" 2>"$log" &
 {% if fault.time_limit %}
             local deadline=$((SECONDS + ${TIME_LIMIT:-{{ fault.time_limit }}}))
             while kill -0 $! && ((SECONDS < deadline)); do sleep 0.1; done
-            ! kill -9 $! || trouble="is still running after ${TIME_LIMIT:-{{ fault.time_limit }}} s"
-            wait $!
+            ! end_process $! || trouble="is still running after ${TIME_LIMIT:-{{ fault.time_limit }}} s"
 {% endif %}
+            wait $!
             status=$?
         } 2>/dev/null
         printed=$(grep -aoE '\[[0-9]+\][^,]*,' "$scratch/out" | tr -d '\n')
@@ -209,7 +265,7 @@ run() {
 }
 
 {% if two_builds %}
-(($# == 2)) || cannot_tell "this finding needs two builds: repro.sh BUILD_A BUILD_B"
+(($# == 2)) || cannot_tell "this finding needs two builds: {{ stem }}.sh BUILD_A BUILD_B"
 {% endif %}
 build_a=${1:-llama-perplexity}
 build_b=${2:-$build_a}
@@ -247,11 +303,11 @@ for ((round = 1; round <= ${REPEATS:-{{ fault.repeats }}}; round++)); do
 {% endif %}
     cmp -s <(rows a) <(rows b) || fault "the saved log-probabilities differ"
 {% elif fault.threshold %}
-    ! diverges || fault "the sides differ by more than rounding explains"
+    ! interruptibly diverges || fault "the sides differ by more than rounding explains"
 {% endif %}
 done
 {% if blind %}
-cannot_tell "no fault shows, but the tool missed it on the faulty build too; use repro.c"
+cannot_tell "no fault shows, but the tool missed it on the faulty build too; use {{ stem }}.c"
 {% else %}
 echo "The fault does not show."
 {% endif %}

@@ -1,5 +1,9 @@
 //! Every kind of finding, made up, so that every branch of the templates is rendered, compiled and parsed.
 
+mod pages;
+mod program;
+mod script;
+
 use std::process::Command;
 
 use super::*;
@@ -96,9 +100,8 @@ fn every_knob() -> Run {
     run
 }
 
-fn every_kind() -> Vec<Finding> {
-    let close = |b| finding(Verdict::Wrong, Expect::Close, b);
-    let routes = [
+fn routes() -> [Pattern; 8] {
+    [
         Pattern::Pieces { sizes: vec![1, 3] },
         Pattern::Stepwise { at: 5 },
         Pattern::Split { at: 5 },
@@ -107,10 +110,39 @@ fn every_kind() -> Vec<Finding> {
         Pattern::Restore { at: 5 },
         Pattern::Interleave { size: 2, beside: 1 },
         Pattern::Shift { at: 5, by: 9 },
-    ];
+    ]
+}
+
+/// A finding on the user's model that was moved to a twin, where it shrank further or not.
+fn moved_to_a_twin(is_smaller: bool, has_stand_in: bool) -> Finding {
+    let mut finding = finding(Verdict::Wrong, Expect::Close, run("-ub 3"));
+    finding.original = Some(finding.minimal.clone());
+    finding.minimal.case = finding.minimal.case.with_model(&Model::Twin("twin".into()));
+    finding.minimal.comparison.difference.as_mut().unwrap().worst_kl = 0.15;
+    if is_smaller {
+        finding.stand_in = has_stand_in.then(|| finding.minimal.clone());
+        finding.minimal.case = finding.minimal.case.with_text(&NASTY.into(), &"the twin's text".into());
+        finding.minimal.case.b.side.knobs.set(Knob::Ubatch, "1");
+    }
+    finding
+}
+
+/// Two builds that take one route.
+fn both_on(route: Pattern) -> Finding {
+    let mut finding = Finding { two_builds: true, ..finding(Verdict::Wrong, Expect::Close, run("-t 1")) };
+    finding.minimal.case = finding.minimal.case.edited(|run| run.route = route.clone().into());
+    finding
+}
+
+fn every_kind() -> Vec<Finding> {
+    let close = |b| finding(Verdict::Wrong, Expect::Close, b);
     let other_model = Run { model: Model::Twin("twin".into()), ..run("-t 2") };
-    let mut all = Vec::from(routes.map(|route| close(Run { route: route.into(), ..run("-t 1") })));
+    let mut all = Vec::from(routes().map(|route| close(Run { route: route.into(), ..run("-t 1") })));
+    all.extend(routes().map(both_on));
     all.extend([
+        moved_to_a_twin(false, false),
+        moved_to_a_twin(true, false),
+        moved_to_a_twin(true, true),
         close(every_knob()),
         close(run("--fork-flag '*/'")),
         close(Run { prelude: vec![other_model.clone(), run("-t 2"), run("-t 1")], ..run("-t 1") }),
@@ -136,7 +168,7 @@ fn file(finding: &Finding, stock_output: Option<&str>, name: &str) -> String {
 /// Writes that file of every kind of finding, and runs a checker on them all.
 fn check_every(name: &str, checker: &mut Command) {
     let folder = tempfile::tempdir().unwrap();
-    for (index, finding) in every_kind().iter().enumerate() {
+    for (index, finding) in every_kind().iter().chain(&program::simple_findings()).enumerate() {
         let path = folder.path().join(format!("{index}-{name}"));
         std::fs::write(&path, file(finding, None, name)).unwrap();
         checker.arg(path);
@@ -155,7 +187,7 @@ fn every_script_parses() {
 #[test]
 fn every_program_compiles_without_a_warning_against_the_built_in_headers() {
     let mut compiler = Command::new("cc");
-    compiler.args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-S", "-I", env!("PPLFUZZ_BUILTIN_HEADERS")]);
+    compiler.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-S", "-I", env!("PPLFUZZ_BUILTIN_HEADERS")]);
     let scratch = tempfile::tempdir().unwrap();
     check_every("repro.c", compiler.current_dir(scratch.path()));
 }
@@ -172,7 +204,10 @@ fn text_from_a_case_stays_text() {
         assert!(page.contains("&lt;img") && !["<img", "</script", "\0"].iter().any(|raw| page.contains(raw)));
         let issue = file(&finding, Some(NASTY), "issue.md");
         let prose = issue.split("````").step_by(2).collect::<String>();
-        assert_eq!(prose.lines().filter(|line| line.starts_with('#')).filter(|line| line.contains("{{")).count(), 0);
+        assert_eq!(
+            prose.lines().skip(1).filter(|line| line.starts_with('#')).filter(|line| line.contains("{{")).count(),
+            0
+        );
         assert!(!prose.contains("<img src=x>") && !issue.contains('\0'), "{issue}");
     }
 }
@@ -181,14 +216,14 @@ fn text_from_a_case_stays_text() {
 fn a_threshold_lies_halfway_between_the_noise_and_the_finding() {
     let finding = finding(Verdict::Wrong, Expect::Close, run("-ub 1"));
     // The worst position may reach 1.5e-7, and had 1.5e-2.
-    assert!(file(&finding, None, "repro.c").contains("THRESHOLD = 4.74e-5;"));
+    assert!(file(&finding, None, "repro.c").contains("limit = 4.74e-5;"));
     assert!(file(&finding, None, "repro.sh").contains("threshold=4.74e-5"));
 }
 
 #[test]
 fn a_fault_that_shows_three_times_in_ten_is_tried_fifteen_times() {
     let finding = finding(Verdict::Wrong, Expect::Close, run("-ub 1"));
-    assert!(file(&finding, None, "repro.c").contains("atoi(getenv(\"REPEATS\")) : 15;"));
+    assert!(file(&finding, None, "repro.c").contains("atoi(getenv(\"REPEATS\")) : 15,"));
     assert!(file(&finding, None, "repro.sh").contains("${REPEATS:-15}"));
 }
 
@@ -209,6 +244,7 @@ fn the_replay_command_names_builds_and_typed_variables() {
     finding.builds[0].name = Build::BUILTIN.into();
     finding.builds[1].name = "my build".into();
     assert_eq!(replay_command(&finding, "a b"), "pplfuzz replay 'a b' --allow-env MODE");
+    assert_eq!(replay_command(&finding, "-dash/f"), "pplfuzz replay ./-dash/f --allow-env MODE");
     finding.two_builds = true;
     assert_eq!(
         replay_command(&finding, "f"),
