@@ -37,9 +37,19 @@ fn edited(sandbox: &Sandbox, plain: &Unpacked, name: &str, edit: impl FnOnce(&mu
 
 #[test]
 fn the_program_travels_every_route_as_a_worker_does() {
+    assert_every_route_is_travelled(SIDES);
+}
+
+/// With one chunk the program has no loop over chunks, and finds its rows another way.
+#[test]
+fn the_program_for_one_chunk_travels_every_route_too() {
+    assert_every_route_is_travelled(&SIDES.replace("--chunks 2", "--chunks 1"));
+}
+
+fn assert_every_route_is_travelled(sides: &str) {
     let sandbox = Sandbox::new();
     let model = sandbox.model("llama", "f16");
-    let plain = Unpacked::of(&sandbox, "shrink", &format!("-m {model} -f prose.txt {SIDES}"));
+    let plain = Unpacked::of(&sandbox, "shrink", &format!("-m {model} -f prose.txt {sides}"));
     assert_program_sees_the_same(&plain, &sandbox.path(&model));
     let routes = json!({
         "pieces": {"sizes": [1, 9, 3]},
