@@ -95,3 +95,12 @@ fn an_interrupted_script_leaves_no_process_and_no_folder() {
         }
     }
 }
+
+#[test]
+fn a_side_that_outlasts_the_time_limit_counts_as_hung() {
+    let tool = "[ \"$1\" = --help ] || sleep 60";
+    let finding = failing(FailureKind::Hang, Stage::Decode);
+    let folder = unpacked(&finding, &["it's $(a) model.gguf"], tool);
+    let printed = printed(script(folder.path()).env("TIME_LIMIT", "1"));
+    assert!(printed.ends_with("a is still running after 1 s, and b is still running after 1 s\n"), "{printed}");
+}
