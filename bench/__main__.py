@@ -24,6 +24,7 @@ def main() -> int:
     command.add_argument("--generated", type=int, default=20_000, help="comparisons on generated models")
     command.add_argument("--real", type=int, default=200, help="comparisons on SmolLM2 Q4_K_M")
     command.add_argument("--seed", type=int, default=1)
+    command.add_argument("--planted", metavar="FAULT", help="run on a fault of tests/planted, which must fail")
     command = commands.add_parser("soak", help="memory, open files and false alarms over a long campaign")
     command.add_argument("--minutes", type=int, default=30)
     command.add_argument("--jobs", type=int, default=1)
@@ -39,7 +40,7 @@ def main() -> int:
         case "planted":
             return bugs.planted(given.seeds, given.limit, given.only)
         case "alarms":
-            return alarms.count(given.generated, given.real, given.seed)
+            return alarms.count(given.generated, given.real, given.seed, given.planted)
         case "soak":
             return alarms.soak(given.minutes, given.jobs)
         case _:

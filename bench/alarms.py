@@ -7,21 +7,22 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from .common import REPOSITORY, Json, children, heading, megabytes, pplfuzz, result, row, smollm2, start
+from .common import REPOSITORY, Json, Word, children, heading, megabytes, planted, pplfuzz, result, row, smollm2, start
+
+
+KNOWN: list[Word] = ["--known", REPOSITORY / "corpora/regressions"]
 
 
 def judge(title: str, summary: Json, log: Path) -> int:
-    """A finding is true when its cause is that of a case in corpora/regressions. Returns the number of others."""
-    stored = (REPOSITORY / "corpora/regressions").glob("**/finding.json")
-    listed = {json.loads(path.read_text())["cause"] for path in stored}
-    others = [finding for finding in summary["findings"] if finding["cause"] not in listed]
-    print(f"\n{title}: {summary['comparisons']} comparisons in {summary['seconds']:.0f} s")
+        """The run must have had `--known` on corpora/regressions. Returns the number of findings that match none of those."""
+    others = [finding for finding in summary["findings"] if finding["status"] == "new"]
+print(f"\n{title}: {summary['comparisons']} comparisons in {summary['seconds']:.0f} s")
     print(
         f"{summary['coverage']['verdicts']}; {summary['unconfirmed']} unconfirmed, {summary['dropped_models']} dropped"
     )
     print(f"{len(summary['findings']) - len(others)} listed bugs, {len(others)} other findings")
     for finding in others:
-        print(f"  {finding['path']}: {finding['cause']}")
+        print(f"  {finding['path']}: {finding['signature']}")
 
     records = defaultdict(list)
     for line in log.read_text().splitlines():
@@ -44,14 +45,16 @@ def judge(title: str, summary: Json, log: Path) -> int:
     return len(others)
 
 
-def count(generated: int, real: int, seed: int) -> int:
+def count(generated: int, real: int, seed: int, fault: str | None) -> int:
+    """With a planted fault this must fail, or it would show nothing by passing."""
     # Kept, so that whatever is found can be looked at.
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-alarms-"))
     others = 0
+    common: list[Word] = [*KNOWN, *(["--a", planted(fault, folder)] if fault else []), "--seed", seed, "--json"]
     for title, runs, model in [("Generated models", generated, []), ("SmolLM2", real, ["-m", str(smollm2("q4_k_m"))])]:
         if runs:
             log = folder / f"{title}.jsonl"
-            summary = pplfuzz("fuzz", *model, "--runs", runs, "--seed", seed, "--out", folder, "--log", log, "--json")
+            summary = pplfuzz("fuzz", *model, "--runs", runs, "--out", folder, "--log", log, *common)
             others += judge(title, summary, log)
     return int(others > 0)
 
@@ -60,7 +63,7 @@ def soak(minutes: int, jobs: int) -> int:
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-soak-"))
     log, corpus = folder / "log.jsonl", folder / "corpus"
     fuzzer = start(
-        "fuzz", "--time", f"{minutes}m", "-j", jobs, "--out", folder, "--corpus", corpus, "--log", log, "--json"
+        "fuzz", "--time", f"{minutes}m", "-j", jobs, "--out", folder, "--corpus", corpus, "--log", log, "--json", *KNOWN
     )
     heading("Minute", "Fuzzer, MB", "Workers, MB", "Open files")
     began = time.monotonic()

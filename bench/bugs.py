@@ -1,11 +1,11 @@
 """How soon an unaided search finds real bugs and planted faults. Only here and in the tests are they known."""
 
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
-from .common import REPOSITORY, Json, Word, build, heading, row
+from . import common
+from .common import Json, Word, build, heading, row
 from .hunt import Bug, hunt
 
 # Each search has one part of the guidance more than the last.
@@ -51,8 +51,8 @@ def is_rwkv7(stored: Json) -> bool:
     return wrong_on(stored).get("family") == "rwkv7"
 
 
-def is_qwen2_crash(stored: Json) -> bool:
-    return bool(stored["cause"] == "crash in the tokenizer with the qwen2 pre-tokenizer")
+def is_tokenizer_crash(stored: Json) -> bool:
+    return bool(stored["cause"].startswith("crash in the tokenizer"))
 
 
 def real_bugs(only: list[str] | None) -> list[Bug]:
@@ -61,7 +61,8 @@ def real_bugs(only: list[str] | None) -> list[Bug]:
         Bug("rwkv7-threads", [build(8224)], [build(8646)], is_rwkv7, ["RWKV_WKV7"]),
         Bug("mamba2-groups", [build(6191), build(6999)], [build(6441), build(6999)], has_several_groups, ["SSM_SCAN"]),
         Bug("remove-last-token", [build(6999)], [build(7126)], removes_one_token, []),
-        Bug("tokenizer-stack", [build(8646)], [build(9222)], is_qwen2_crash, ["SIGSEGV"]),
+        # Both builds overflow the stack on other patterns, and all such overflows have one signature.
+        Bug("tokenizer-stack", [build(8646)], [build(9222)], is_tokenizer_crash, ["SIGSEGV"], has_base=True),
     ]
     return [bug for bug in bugs if not only or bug.name in only]
 
@@ -106,8 +107,7 @@ def planted(seeds: int, limit: int, only: list[str] | None) -> int:
     bugs, real_build = [], build(9222)
     with tempfile.TemporaryDirectory() as folder:
         for fault in only or THRESHOLDS:
-            prefix = Path(folder, fault)
-            subprocess.run([REPOSITORY / "tests/planted/build", real_build, fault, prefix], check=True)
+            prefix = common.planted(fault, Path(folder))
             bad = [real_build, prefix] if fault == "drift" else [prefix]
             # The replay on the real build tells the fault from that build's own bugs.
             bugs.append(Bug(fault, bad, [real_build], lambda _: True, THRESHOLDS[fault], expect="identical"))

@@ -17,6 +17,12 @@ def build(number: int) -> Path:
     return Path(os.environ["PPLFUZZ_TEST_CACHE"], "builds", str(number))
 
 
+def planted(fault: str, folder: Path) -> Path:
+    """Build 9222 with one fault of tests/planted."""
+    subprocess.run([REPOSITORY / "tests/planted/build", build(9222), fault, folder / fault], check=True)
+    return folder / fault
+
+
 def smollm2(weights: str) -> Path:
     return Path(os.environ["PPLFUZZ_TEST_CACHE"], "models", f"smollm2-{weights}.gguf")
 

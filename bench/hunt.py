@@ -28,10 +28,12 @@ class Bug:
     # What must be printed of the finding once it is shrunk.
     words: list[str]
     expect: str = "close"
+    # Whether the search gets the fixed build as its `--base`.
+    has_base: bool = False
 
     def sides(self) -> list[Word]:
         if len(self.bad) == 1:
-            return ["--a", self.bad[0]]
+            return ["--a", self.bad[0], *(["--base", self.fixed[0]] if self.has_base else [])]
         return ["--a", self.bad[0], "--b", self.bad[1], "--expect", self.expect]
 
     def is_shown_by(self, folder: Path) -> bool:

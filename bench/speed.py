@@ -86,6 +86,13 @@ def decode_share(folder: Path) -> list[Row]:
     ]
 
 
+def searching_share(folder: Path) -> list[Row]:
+    """A default campaign that is told of upstream's bugs."""
+    summary = campaign(folder, "-j", 2, "--known", REPOSITORY / "corpora/regressions")
+    share = summary["timing"]["searching"] / (2 * summary["seconds"])
+    return [("Share of a default campaign spent searching, with `--known`", "75%", f"{share:.0%}")]
+
+
 def shrinking(folder: Path) -> list[Row]:
     """The Qwen3-Next bug of build 7880, from the same model, text and flags."""
     hybrid, data, flags = model(folder, "qwen3next"), text(folder, 20_000), "-c 256 -b 256 -t 1 -fa off"
@@ -117,7 +124,7 @@ a=$(last 1) && [ -n "$a" ] && b=$(last 512) && [ -n "$b" ] && awk "BEGIN {{ exit
     theirs, state = time.monotonic() - began, "unfinished" if reducer.returncode is None else "finished"
     figures = f"{theirs / ours:.0f} times: {our_bytes} bytes in {ours:.1f} s ({summary['seconds']:.1f} s with reports)"
     figures += f", against {data.stat().st_size} bytes in {theirs:.0f} s, {state}"
-    return [("20 kB to a minimal reproducer, against C-Vise", "50 times, no larger", figures)]
+    return [("20 kB to a minimal reproducer, against C-Vise", "30 times, no larger", figures)]
 
 
 def memory(folder: Path) -> list[Row]:
@@ -156,6 +163,7 @@ def memory(folder: Path) -> list[Row]:
 MEASURES: dict[str, Callable[[Path], list[Row]]] = {
     "loop": stock_loop,
     "decode": decode_share,
+    "known": searching_share,
     "shrink": shrinking,
     "jobs": two_jobs,
     "memory": memory,

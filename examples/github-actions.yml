@@ -44,10 +44,14 @@ jobs:
         if: hashFiles('head/tests/pplfuzz/**') != ''
         run: pplfuzz replay head/tests/pplfuzz --build head/build --junit replay.xml
 
-      # A fault that both commits share is no difference between them. Without `--expect close`, no bit may change.
+      # Only a fault that the base lacks fails the job. Where a change is meant to alter logits, accept its finding
+      # with `pplfuzz corpus add tests/pplfuzz-known FINDING`, and remove it again once the change is merged.
       - name: Fuzz the change against its base
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
-        run: pplfuzz fuzz --a base/build --b head/build --expect close --time 3m --max-findings 3
+        run: |
+          mkdir -p head/tests/pplfuzz-known
+          pplfuzz fuzz --a head/build --base base/build --known head/tests/pplfuzz-known \
+            --time 3m --max-findings 3 --summary "$GITHUB_STEP_SUMMARY"
 
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

@@ -23,6 +23,11 @@ fn records(sandbox: &Sandbox, corpus: &str) -> Vec<Value> {
     files.map(|(_, content)| serde_json::from_slice(&content).unwrap()).collect()
 }
 
+/// The sample is a difference from `-fa`, and this makes it one from `-fa` and `-ub`.
+fn make_another_bug(record: &mut Value) {
+    record["minimal"]["case"]["b"]["side"]["knobs"]["ubatch-size"] = json!("2");
+}
+
 fn set_knob(record: &mut Value, knob: &str, value: &str) {
     ["a", "b"].iter().for_each(|run| record["minimal"]["case"][run]["side"]["knobs"][knob] = json!(value));
 }
@@ -179,12 +184,12 @@ fn a_promoted_finding_keeps_only_its_record_and_texts_and_is_added_once() {
 }
 
 #[test]
-fn merging_keeps_the_smallest_finding_of_each_cause_and_leaves_the_sources_alone() {
+fn merging_keeps_the_smallest_finding_of_each_bug_and_leaves_the_sources_alone() {
     let sandbox = Sandbox::new();
     sandbox.edited_finding("shards/1/larger", |record| set_knob(record, "chunks", "9"));
     sandbox.copy_sample("finding", "shards/2/smaller");
     sandbox.edited_finding("shards/2/other", |record| {
-        record["cause"] = json!("another cause");
+        make_another_bug(record);
         set_knob(record, "chunks", "7");
     });
     for shard in ["1", "2"] {
@@ -206,11 +211,11 @@ fn merging_keeps_the_smallest_finding_of_each_cause_and_leaves_the_sources_alone
 }
 
 #[test]
-fn minimising_drops_what_others_cover_but_no_cause_and_nothing_unreadable() {
+fn minimising_drops_what_others_cover_but_no_bug_and_nothing_unreadable() {
     let sandbox = Sandbox::new();
     sandbox.copy_sample("finding", "corpus/first");
     sandbox.copy_sample("finding", "corpus/repeat");
-    sandbox.edited_finding("corpus/same-ground", |record| record["cause"] = json!("another cause"));
+    sandbox.edited_finding("corpus/same-features", make_another_bug);
     sandbox.edited_finding("corpus/unreadable", |record| record["format"] = json!(2));
     sandbox.copy_sample("finding", "corpus/pool/covered");
     let case = records(&sandbox, "corpus/first")[0]["minimal"]["case"].clone();
@@ -224,4 +229,21 @@ fn minimising_drops_what_others_cover_but_no_cause_and_nothing_unreadable() {
     assert_eq!(records(&sandbox, "corpus").len(), before);
     assert_eq!(sandbox.run("corpus min corpus --json").exits(0).json(), planned);
     assert_eq!(records(&sandbox, "corpus").len(), before - 2);
+}
+
+#[test]
+fn merging_joins_no_two_bugs_however_alike_their_causes_read() {
+    let sandbox = Sandbox::new();
+    let regressions = common::repository().join("corpora/regressions");
+    let added =
+        sandbox.run(&format!("corpus merge all {} --json", regressions.display())).exits(0).json()["added"].to_string();
+    for bug in regressions.read_dir().unwrap().map(|bug| bug.unwrap().path()) {
+        let kept = bug
+            .read_dir()
+            .unwrap()
+            .filter(|entry| added.contains(entry.as_ref().unwrap().file_name().to_str().unwrap()))
+            .count();
+        assert!(kept > 0, "{}", bug.display());
+        assert!(kept <= 2 || !bug.ends_with("tokenizer-stack"), "one for each build, and not {kept}");
+    }
 }

@@ -1,5 +1,7 @@
 //! Runs that must not pass for clean, and what a search prints, on the built-in llama.cpp.
 
+#![cfg(feature = "builtin")]
+
 mod common;
 
 use std::os::unix::process::CommandExt;
@@ -23,7 +25,7 @@ fn a_model_that_is_not_causal_is_refused_with_the_reason() {
         }
     }
     sandbox.write("diffusion.gguf", bytes);
-    sandbox.run("fuzz -m diffusion.gguf --runs 3").refuses(&["diffusion.gguf", "not causal"]);
+    sandbox.run("fuzz -m diffusion.gguf --runs 3").refuses(&["keeps no cache", "doesn't predict each token"]);
 }
 
 #[test]

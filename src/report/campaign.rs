@@ -109,7 +109,8 @@ mod tests {
 
     fn stored(name: &str, folder: &str, build: &str) -> (Entry, Finding) {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpora/regressions").join(name);
-        let mut finding = Stored::open(&path).unwrap().outline().unwrap();
+        let mut finding =
+            Stored::open(&crate::store::stored_under(&path).unwrap().pop().unwrap()).unwrap().outline().unwrap();
         finding.builds.iter_mut().for_each(|info| (info.name, info.sha256) = (build.into(), build.into()));
         (Entry::new(Path::new(folder), &finding, Some(Status::New)), finding)
     }

@@ -13,6 +13,8 @@ mod load;
 mod names;
 mod record;
 mod save;
+#[cfg(test)]
+mod signature_tests;
 mod source;
 #[cfg(test)]
 mod tests;

@@ -99,16 +99,18 @@ fn every_variant_comes_back_from_the_folder_the_record_and_the_zip() {
     minimal.b.prelude = vec![minimal.a.clone(), case("three").with_model(&Model::Generated(recipe(1))).a];
     let amplified = Some(evidence(minimal.with_text(&minimal.a.text, &"longer".into())));
     let original = Some(evidence(case("three").with_model(&Model::File(bench.model_file("mine.gguf", 2)))));
-    let saved = Finding { amplified, original, ..finding(minimal) };
+    let stand_in = Some(evidence(case("three").with_model(&Model::Generated(recipe(3)))));
+    let saved = Finding { amplified, original, stand_in, ..finding(minimal) };
     let extra = [("repro.sh".to_owned(), b"#!/bin/sh\n".to_vec())];
     let path = bench.findings().save(&saved, &bench.setup, &extra).unwrap();
     assert_eq!(
         names(&path).join(" "),
-        "data-b.txt data.txt finding.json finding.zip loud-data.txt model.gguf prelude-2.gguf prelude-2.txt repro.sh"
+        "data.txt finding.json finding.zip model.gguf repro.sh twin-data-b.txt twin-data.txt twin-loud-data.txt \
+         twin-model.gguf twin-prelude-2.gguf"
     );
     assert!(crate::sys::files::is_executable(&path.join("repro.sh").metadata().unwrap()));
     let mut zip = zip::ZipArchive::new(fs::File::open(path.join("finding.zip")).unwrap()).unwrap();
-    assert_eq!((zip.len(), zip.by_name("repro.sh").unwrap().unix_mode().unwrap() & 0o777), (8, 0o755));
+    assert_eq!((zip.len(), zip.by_name("repro.sh").unwrap().unix_mode().unwrap() & 0o777), (9, 0o755));
     for form in [path.clone(), path.join("finding.json"), path.join("finding.zip")] {
         assert_eq!(bench.load(&form), saved);
     }

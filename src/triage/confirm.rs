@@ -36,7 +36,7 @@ impl Triage<'_> {
     }
 
     /// The shrinker counts chunks.
-    fn with_chunks_spelled_out(&mut self, case: Case, comparison: &Comparison) -> Result<Case> {
+    pub(super) fn with_chunks_spelled_out(&mut self, case: Case, comparison: &Comparison) -> Result<Case> {
         let scored = comparison.a.summary.chunks.len().max(comparison.b.summary.chunks.len());
         if case.a.batching().chunks.is_some_and(|asked| scored == 0 || asked as usize <= scored) {
             return Ok(case);

@@ -307,7 +307,10 @@ pub fn given(hit: Hit, options: &TriageOptions, start: Instant, observe: &mut dy
         let mut triage = Triage::new(job, &shared, events);
         let hit = triage.blame(hit.clone())?;
         triage.switch_to(&hit.builds)?;
-        let Some(finding) = triage.confirmed_finding(hit)? else { return Ok(()) };
+        let shrunk = triage.shrunk_and_confirmed(&hit)?.map(|evidence| triage.new_finding(evidence));
+        let Some(finding) = shrunk.map_or_else(|| triage.confirmed_finding(hit), |it| Ok(Some(it)))? else {
+            return Ok(());
+        };
         triage.save_unshrunk(finding, Status::New, None)?.map_or(Ok(()), |unshrunk| triage.finish(unshrunk))
     };
     shared.run_jobs(1, work, observe)

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::folder::Folder;
 use super::minimiser::{Minimiser, Rules};
-use super::{Event, LEAST_EXPLAIN_TIME, Triage};
+use super::{Event, Hit, LEAST_EXPLAIN_TIME, Triage};
 use crate::case::Model;
 use crate::compare::Harness;
 use crate::error::{Error, Result};
-use crate::result::{Comparison, Evidence, Finding, Stage, Verdict};
+use crate::result::{Comparison, Evidence, Finding, Rate, Stage, Verdict};
 use crate::shrink::{self, Size};
 use crate::target::Timeout;
 
@@ -29,6 +29,27 @@ pub fn timeout_for(fault: &Comparison) -> Timeout {
 }
 
 impl Triage<'_> {
+    /// Confirming a large case takes longer than shrinking it, so this bets on a steady fault and confirms the result.
+    /// `None` where the bet is lost.
+    pub(super) fn shrunk_and_confirmed(&mut self, Hit { case, comparison, .. }: &Hit) -> Result<Option<Evidence>> {
+        if comparison.verdict == Verdict::Hang {
+            return Ok(None);
+        }
+        self.doing("shrinking");
+        let case = self.with_chunks_spelled_out(case.clone(), comparison)?;
+        let start = Evidence { case, comparison: comparison.clone(), rate: Rate { hits: 1, runs: 1 } };
+        let deadline = self.harness.clock().after(self.shared.options.shrink_time.min(CHECKPOINT_PERIOD));
+        self.harness.set_timeout(Timeout::Search);
+        let (rules, mut unsaved) = (
+            Rules { workers: Workers::Warm, deadline, any_relation: false, base: None },
+            |_: &mut Harness, _: &Evidence| Ok(()),
+        );
+        let mut minimiser = Minimiser::new(&mut self.harness, start, rules, &mut unsaved);
+        let best = minimiser.shrink().map(|_| minimiser.best)?;
+        self.doing("confirming");
+        Ok(self.confirmed(&best.case, Some(comparison))?.filter(|confirmed| !confirmed.rate.is_flaky()))
+    }
+
     /// Leaves the finding with its smallest case that shows from the saved files, and says whether any does.
     pub(super) fn shrink(&mut self, finding: &mut Finding, folder: &mut Folder, twins: &Path) -> Result<bool> {
         let start = finding.original.take().unwrap_or(finding.minimal.clone());

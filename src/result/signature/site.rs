@@ -94,9 +94,12 @@ impl FailureSite {
         let have_frames = !self.frames.is_empty() && !other.frames.is_empty();
         let frames_differ = have_frames && self.frames != other.frames;
         let is_specific = self.is_specific() && other.is_specific();
+        // A bare "fatal error" says little, but its line or its function says which one it is.
+        let is_one_abort = self.kind == FailureKind::Crash
+            && lines.is_some_and(|(ours, theirs)| ours == theirs || (have_frames && !frames_differ));
         if (self.kind, &self.message) != (other.kind, &other.message) || are_two_lines {
             Likeness::Different
-        } else if is_specific && self.message.is_some() {
+        } else if (is_specific && self.message.is_some()) || is_one_abort {
             // Compilers inline differently, and one assertion may guard against many callers.
             if frames_differ { Likeness::Similar } else { Likeness::Same }
         } else if self.stage != other.stage || (have_frames && self.frames[0] != other.frames[0]) {

@@ -31,7 +31,8 @@ struct Ended {
     totals: Totals,
     /// The case of each comparison.
     cases: Vec<String>,
-    verdicts: Vec<Verdict>,
+    /// Each with how near it came to the limit of rounding.
+    verdicts: Vec<(Verdict, f64)>,
     time: Duration,
 }
 
@@ -110,8 +111,8 @@ impl Campaign {
         let mut verdicts = Vec::new();
         let ending = fuzz(self.builds.clone(), &self.search, &self.options, start, &mut |event| {
             if let Some(Event::Compared(record)) = &event {
-                let Record { case, verdict, .. } = &**record;
-                verdicts.push(*verdict);
+                let Record { case, verdict, excess, .. } = &**record;
+                verdicts.push((*verdict, *excess));
                 cases.push(case.clone());
             }
             event.into_iter().for_each(|event| totals.add(event));

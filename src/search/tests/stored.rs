@@ -60,13 +60,15 @@ fn regression_entries_run_first_and_each_in_one_shard() {
 /// The fault is too small to stand out of the noise of quantized weights.
 #[test]
 fn the_second_opinion_in_f32_is_run_whatever_shard_it_would_fall_in() {
-    for shard in 0..4 {
+    let mut next = Vec::new();
+    for shard in 0..8 {
         let mut campaign = Campaign::new(|request| (request.run.batching().ubatch == 1).then_some(Fault::Faint));
         campaign = campaign.varying(&[Relation::Ubatch]);
         campaign.search.guidance.clear();
         (campaign.search.shard, campaign.options.max_findings) = ((shard, 50), 1);
         let ended = campaign.run();
-        let first = ended.verdicts.iter().position(|verdict| *verdict != Verdict::Identical).unwrap();
-        assert!(ended.verdicts[first..].iter().take(2).any(|it| *it == Verdict::Wrong), "{:?}", ended.verdicts);
+        let is_suspicious = |(verdict, excess): &(Verdict, f64)| *verdict == Verdict::Rounding && *excess > 0.15;
+        next.extend(ended.verdicts.windows(2).filter(|pair| is_suspicious(&pair[0])).map(|pair| pair[1].0));
     }
+    assert!(!next.is_empty() && next.iter().all(|verdict| *verdict == Verdict::Wrong), "{next:?}");
 }

@@ -1,0 +1,59 @@
+//! Stored findings, each in a folder that is named after its bug, against the groups that their signatures give.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::Stored;
+use crate::result::{Match, Signature, group};
+
+/// The bug and signature of each record under the folders.
+fn labelled(folders: &[&str]) -> Vec<(String, Signature)> {
+    let mut all = Vec::new();
+    for root in folders.iter().map(|folder| Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)) {
+        let files = walkdir::WalkDir::new(&root).sort_by_file_name().into_iter().map(|file| file.unwrap().into_path());
+        for path in files.filter(|path| path.extension().is_some_and(|extension| extension == "json")) {
+            let bug = path.strip_prefix(&root).unwrap().iter().next().unwrap().to_string_lossy().into_owned();
+            all.push((bug, Stored::open(&path).unwrap().outline().unwrap().signature()));
+        }
+    }
+    all
+}
+
+/// The number of groups of each bug that has several.
+fn split_bugs(all: &[(String, Signature)]) -> BTreeMap<&str, usize> {
+    let signatures: Vec<Signature> = all.iter().map(|(_, signature)| signature.clone()).collect();
+    let mut groups: BTreeMap<&str, BTreeSet<usize>> = BTreeMap::new();
+    for ((bug, _), first) in all.iter().zip(group(&signatures, Match::Likely)) {
+        groups.entry(bug).or_default().insert(first);
+    }
+    groups.into_iter().map(|(bug, groups)| (bug, groups.len())).filter(|(_, count)| *count > 1).collect()
+}
+
+#[test]
+fn no_two_bugs_match() {
+    let all = labelled(&["tests/samples/signatures", "corpora/regressions"]);
+    for ((one, ours), (other, theirs)) in all.iter().flat_map(|one| all.iter().map(move |other| (one, other))) {
+        assert!(one == other || ours.compare(theirs) == Match::No, "{one}: {ours}\n{other}: {theirs}");
+    }
+    assert!(all.len() > 40);
+}
+
+#[test]
+fn each_sampled_bug_is_one_group_whatever_its_build_family_and_pre_tokenizer() {
+    assert_eq!(split_bugs(&labelled(&["tests/samples/signatures"])), BTreeMap::new());
+}
+
+/// These fail in several places, which nothing but their source code shows to be one bug.
+#[test]
+fn a_listed_bug_is_split_only_where_it_has_several_symptoms() {
+    let all = labelled(&["tests/samples/signatures", "corpora/regressions"]);
+    assert_eq!(split_bugs(&all), BTreeMap::from([("repack-one-head", 2), ("rotation-head-size", 3)]));
+}
+
+#[test]
+fn a_signature_holds_no_line_size_address_or_pre_tokenizer() {
+    let varying = regex::Regex::new(r":\d|\d{3}|0x|qwen2|gpt-2|llama3|sentencepiece").unwrap();
+    for (bug, signature) in labelled(&["tests/samples/signatures", "corpora/regressions"]) {
+        assert!(!varying.is_match(&signature.to_string()), "{bug}: {signature}");
+    }
+}
