@@ -248,12 +248,12 @@ impl<'a> Progress<'a> {
             written = written.and(store::write_named(path, campaign::summary(&page).as_bytes()));
         }
         let new: Vec<&Listed> = self.totals.findings.iter().filter(|listed| listed.status == Status::New).collect();
+        if let ([only], Some(_)) = (&new[..], self.search) {
+            terminal::log(&format!("{}\n", print::finding(only)));
+        }
         if self.json {
             print::json(&self.as_json(page.seconds));
         } else if let Some(index) = &index {
-            if let [only] = new[..] {
-                terminal::log(&format!("{}\n", print::finding(only)));
-            }
             say!("{}", print::summary(&self.totals, &page, index.as_deref().ok()));
         }
         match ending {

@@ -43,11 +43,11 @@ fn each_sampled_bug_is_one_group_whatever_its_build_family_and_pre_tokenizer() {
     assert_eq!(split_bugs(&labelled(&["tests/samples/signatures"])), BTreeMap::new());
 }
 
-/// These fail in several places, which nothing but their source code shows to be one bug.
+/// That one crashes on a generated model and is wrong on a twin, and no key joins the two.
 #[test]
 fn a_listed_bug_is_split_only_where_it_has_several_symptoms() {
     let all = labelled(&["tests/samples/signatures", "corpora/regressions"]);
-    assert_eq!(split_bugs(&all), BTreeMap::from([("repack-one-head", 2), ("rotation-head-size", 3)]));
+    assert_eq!(split_bugs(&all), BTreeMap::from([("cuda-graph-update", 2)]));
 }
 
 #[test]

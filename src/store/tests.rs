@@ -117,10 +117,10 @@ fn every_variant_comes_back_from_the_folder_the_record_and_the_zip() {
     let amplified = file_names(&saved, Variant::Amplified);
     assert_eq!(
         [&amplified.a.text, &amplified.b.text, &amplified.b.prelude[0].text],
-        ["loud-data.txt", "data-b.txt", "loud-data.txt"]
+        ["twin-loud-data.txt", "twin-data-b.txt", "twin-loud-data.txt"]
     );
     let original = file_names(&saved, Variant::Original).a;
-    assert_eq!((original.text.as_str(), original.model), ("prelude-2.txt", None));
+    assert_eq!((original.text.as_str(), original.model), ("data.txt", None));
 }
 
 #[test]

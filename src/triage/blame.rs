@@ -7,7 +7,7 @@ use crate::case::{Case, Expect, Pattern, Relation, Run};
 use crate::compare::Mode;
 use crate::error::Result;
 use crate::explain;
-use crate::result::{Failure, Verdict};
+use crate::result::{Evidence, Failure, Finding, Verdict};
 use crate::target::Build;
 
 /// The chance of missing that a build's fault comes and goes.
@@ -45,6 +45,17 @@ impl Triage<'_> {
         let rate = self.harness.confirm(case, Some(comparison))?.rate;
         let own = if rate.is_flaky() { self.disagreement(&hit, rate.repeats(RISK))? } else { None };
         Ok(own.unwrap_or(hit))
+    }
+
+    /// Noise may have hidden which build is wrong in the first case, where it doesn't in the smallest.
+    pub(super) fn blame_smallest(&mut self, finding: &Finding) -> Result<Option<Hit>> {
+        let Evidence { case, comparison, .. } = finding.own_evidence().clone();
+        if self.base.is_none() || !finding.two_builds || comparison.verdict != Verdict::Wrong {
+            return Ok(None);
+        }
+        let hit = Hit { case, comparison, builds: self.harness.builds().clone(), histories: Default::default() };
+        let own = self.disagreement(&hit, 1)?;
+        self.switch_to(&hit.builds).map(|()| own)
     }
 
     /// Side A's build is asked first, since it answers for a fault that both have.

@@ -5,6 +5,7 @@ mod blame;
 mod bugs;
 mod confirm;
 mod event;
+mod finish;
 mod folder;
 mod minimiser;
 mod recognise;
@@ -28,11 +29,10 @@ pub use shared::{Postponed, Shared, TriageOptions};
 
 use crate::case::{Case, Relation, Run};
 use crate::compare::Harness;
-use crate::error::{Error, IoContext, Result};
-use crate::explain;
-use crate::result::{Comparison, Evidence, Finding, Match, Origin, Rate, Signature, Status, Verdict};
+use crate::error::{Error, Result};
+use crate::result::{Comparison, Evidence, Finding, Origin, Rate, Signature, Status, Verdict};
 use crate::store::{self, LoadOptions};
-use crate::target::{Build, Timeout, run_script};
+use crate::target::Build;
 
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
 const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
@@ -191,70 +191,6 @@ impl<'a> Triage<'a> {
         let finding = is_resumed.then(|| self.load_own(&bug.path).ok()).flatten();
         let (path, builds, alias) = (bug.path.clone(), self.harness.builds().clone(), Some(suspect.alias()));
         Ok(finding.map(|finding| Unshrunk { path, finding, builds, alias, is_resumed }))
-    }
-
-    /// Shrinks, explains and files a finding.
-    pub fn finish(&mut self, mut unshrunk: Unshrunk) -> Result<()> {
-        self.switch_to(&unshrunk.builds)?;
-        let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
-        let (finding, mut folder) = (&mut unshrunk.finding, self.folder(Some(unshrunk.path.clone())));
-        // It was confirmed once, and a rare fault's misses don't undo that.
-        let done = match self.shrink(finding, &mut folder, twins.path()) {
-            Ok(true) => self.explain(finding, &mut folder),
-            other => other.map(drop),
-        };
-        self.file(unshrunk, folder).and(done)
-    }
-
-    fn explain(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<()> {
-        self.doing("explaining");
-        let time = self.shared.options.shrink_time.max(LEAST_EXPLAIN_TIME);
-        self.harness.set_timeout(shrink::timeout_for(&finding.minimal.comparison));
-        let first_trace = finding.explanation.trace.take().filter(|_| !finding.fully_shrunk);
-        finding.explanation = explain::explain(&mut self.harness, &finding.minimal, self.shared.allow(time))?;
-        let explanation = &mut finding.explanation;
-        explanation.trace = explanation.trace.take().or(first_trace);
-        if finding.two_builds && self.base.is_some() && finding.minimal.comparison.failure().is_none() {
-            explanation.odd_one_out = Some(UNSETTLED.into());
-        }
-        self.harness.set_timeout(Timeout::Full);
-        finding.pieces = self.harness.pieces(&finding.minimal.case.a)?;
-        let path = self.save(finding, folder)?;
-        let tools: Option<Vec<&Path>> = self.harness.builds().iter().map(|build| build.stock_tool()).collect();
-        if let Some(tools) = tools.filter(|_| finding.minimal.comparison.verdict != Verdict::Hang) {
-            self.doing("running the stock tool");
-            let output = run_script(&path.join("repro.sh"), &tools, time, self.harness.setup())?;
-            folder.save(finding, self.harness.setup(), Some(&output))?;
-        }
-        Ok(())
-    }
-
-    /// Keeps the finding, unless shrinking has shown it to be a bug that has one. No other finding is ever removed.
-    fn file(&mut self, Unshrunk { path, finding, alias, is_resumed, .. }: Unshrunk, mut folder: Folder) -> Result<()> {
-        let mut bugs = self.shared.bugs();
-        bugs.forget(&path);
-        self.events.tell(Event::Withdrawn(path));
-        let Some(path) = folder.path().map(Path::to_owned) else { return Ok(()) };
-        let mut bug = Bug::new(path.clone(), finding, Some(Status::New));
-        // What the user asked to have shrunk is kept, whatever else is known.
-        let other = bugs
-            .duplicate_of(&bug, if is_resumed { Match::Certain } else { Match::Likely })
-            .filter(|_| alias.is_some());
-        if let Some(other) = other {
-            if other.path != path {
-                folder.discard()?;
-            }
-            self.events.tell(Event::Repeated(bugs.meet(&other, Status::New, alias.as_slice())));
-            return Ok(());
-        }
-        // A flaky fault, or one whose first hit looked different, would fail the test that tells a later hit for its own.
-        let is_elusive = |(_, first): &(Relation, Signature)| {
-            bug.finding.minimal.rate.is_flaky() || first.site != bug.signature.site
-        };
-        bug.aliases = Vec::from_iter(alias.filter(is_elusive));
-        self.events.tell(Event::Found(Listed { path, finding: bug.finding.clone(), status: Status::New }));
-        bugs.insert(bug);
-        Ok(())
     }
 
     fn doing(&self, task: &str) {

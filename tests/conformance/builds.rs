@@ -244,7 +244,7 @@ fn healthy_builds_and_copies_give_no_finding() {
     copy_binaries(NEW, &sandbox.path("copy/bin"), &sandbox.path("copy/lib"));
     copy_headers(NEW, &sandbox.path("copy/include"), &sandbox.path("copy/include"));
     for (engine, runs) in [("library", 100), ("tool", 20)] {
-        for (other, expect) in [(&build(6999)[..], "close"), ("copy", "identical")] {
+        for (other, expect) in [(&build(7126)[..], "close"), ("copy", "identical")] {
             let options = format!("--expect {expect} --runs {runs} --engine {engine}");
             let result = fuzz(&sandbox, [&build(NEW), other], &options).exits(0).json();
             assert!(result["comparisons"].as_u64().unwrap() >= runs * 9 / 10, "{result}");

@@ -1,0 +1,86 @@
+//! The second half of triage, for a new finding that is saved already: shrink, explain and file it.
+
+use std::path::Path;
+
+use super::bugs::{Bug, Listed};
+use super::folder::Folder;
+use super::{Event, LEAST_EXPLAIN_TIME, Triage, UNSETTLED, Unshrunk, shrink};
+use crate::case::Relation;
+use crate::error::{IoContext, Result};
+use crate::explain;
+use crate::result::{Finding, Match, Signature, Status, Verdict};
+use crate::target::{Timeout, run_script};
+
+impl Triage<'_> {
+    /// Shrinks, explains and files a finding.
+    pub fn finish(&mut self, mut unshrunk: Unshrunk) -> Result<()> {
+        self.switch_to(&unshrunk.builds)?;
+        let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
+        let (finding, mut folder) = (&mut unshrunk.finding, self.folder(Some(unshrunk.path.clone())));
+        // It was confirmed once, and a rare fault's misses don't undo that.
+        let done = match self.shrink(finding, &mut folder, twins.path()) {
+            Ok(true) => match self.blame_smallest(finding) {
+                Ok(None) => self.explain(finding, &mut folder),
+                Ok(Some(hit)) => {
+                    folder.discard()?;
+                    self.file(unshrunk, folder)?;
+                    return self.hit(hit)?.map_or(Ok(()), |unshrunk| self.finish(unshrunk));
+                }
+                Err(error) => Err(error),
+            },
+            other => other.map(drop),
+        };
+        self.file(unshrunk, folder).and(done)
+    }
+
+    fn explain(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<()> {
+        self.doing("explaining");
+        let time = self.shared.options.shrink_time.max(LEAST_EXPLAIN_TIME);
+        self.harness.set_timeout(shrink::timeout_for(&finding.minimal.comparison));
+        let first_trace = finding.explanation.trace.take().filter(|_| !finding.fully_shrunk);
+        finding.explanation = explain::explain(&mut self.harness, &finding.minimal, self.shared.allow(time))?;
+        let explanation = &mut finding.explanation;
+        explanation.trace = explanation.trace.take().or(first_trace);
+        if finding.two_builds && self.base.is_some() && finding.minimal.comparison.failure().is_none() {
+            explanation.odd_one_out = Some(UNSETTLED.into());
+        }
+        self.harness.set_timeout(Timeout::Full);
+        finding.pieces = self.harness.pieces(&finding.minimal.case.a)?;
+        let path = self.save(finding, folder)?;
+        let tools: Option<Vec<&Path>> = self.harness.builds().iter().map(|build| build.stock_tool()).collect();
+        if let Some(tools) = tools.filter(|_| finding.minimal.comparison.verdict != Verdict::Hang) {
+            self.doing("running the stock tool");
+            let output = run_script(&path.join("repro.sh"), &tools, time, self.harness.setup())?;
+            folder.save(finding, self.harness.setup(), Some(&output))?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the finding, unless shrinking has shown it to be a bug that has one. No other finding is ever removed.
+    fn file(&mut self, Unshrunk { path, finding, alias, is_resumed, .. }: Unshrunk, mut folder: Folder) -> Result<()> {
+        let mut bugs = self.shared.bugs();
+        bugs.forget(&path);
+        self.events.tell(Event::Withdrawn(path));
+        let Some(path) = folder.path().map(Path::to_owned) else { return Ok(()) };
+        let mut bug = Bug::new(path.clone(), finding, Some(Status::New));
+        // What the user asked to have shrunk is kept, whatever else is known.
+        let other = bugs
+            .duplicate_of(&bug, if is_resumed { Match::Certain } else { Match::Likely })
+            .filter(|_| alias.is_some());
+        if let Some(other) = other {
+            if other.path != path {
+                folder.discard()?;
+            }
+            self.events.tell(Event::Repeated(bugs.meet(&other, Status::New, alias.as_slice())));
+            return Ok(());
+        }
+        // A flaky fault, or one whose first hit looked different, would fail the test that tells a later hit for its own.
+        let is_elusive = |(_, first): &(Relation, Signature)| {
+            bug.finding.minimal.rate.is_flaky() || first.site != bug.signature.site
+        };
+        bug.aliases = Vec::from_iter(alias.filter(is_elusive));
+        self.events.tell(Event::Found(Listed { path, finding: bug.finding.clone(), status: Status::New }));
+        bugs.insert(bug);
+        Ok(())
+    }
+}
