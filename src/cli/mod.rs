@@ -59,7 +59,7 @@ enum Command {
     Replay(replay::Arguments),
     /// Name the first of several builds that shows a finding
     Bisect(bisect::Arguments),
-    /// KeptRows a regression corpus
+    /// Keep a regression corpus
     Corpus(corpus::Arguments),
     /// Score a text as llama-perplexity does
     Perplexity(perplexity::Arguments),
