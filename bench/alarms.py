@@ -14,9 +14,9 @@ KNOWN: list[Word] = ["--known", REPOSITORY / "corpora/regressions"]
 
 
 def judge(title: str, summary: Json, log: Path) -> int:
-        """The run must have had `--known` on corpora/regressions. Returns the number of findings that match none of those."""
+    """The run must have had `--known` on corpora/regressions. Returns the number of other findings."""
     others = [finding for finding in summary["findings"] if finding["status"] == "new"]
-print(f"\n{title}: {summary['comparisons']} comparisons in {summary['seconds']:.0f} s")
+    print(f"\n{title}: {summary['comparisons']} comparisons in {summary['seconds']:.0f} s")
     print(
         f"{summary['coverage']['verdicts']}; {summary['unconfirmed']} unconfirmed, {summary['dropped_models']} dropped"
     )

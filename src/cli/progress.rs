@@ -264,6 +264,8 @@ impl<'a> Progress<'a> {
         written.and(index.transpose())?;
         Ok(match (new.is_empty(), self.totals.with_logits) {
             (false, _) => Exit::Finding,
+            // A suspect that there was no time for is not a clean result.
+            (true, 1..) if self.totals.untried > 0 => Exit::NothingCompared,
             (true, 1..) => Exit::Clean,
             (true, 0) => {
                 self.search.inspect(|_| note!("nothing was tested: no case gave logits on both sides"));

@@ -49,6 +49,8 @@ pub struct Job<'a> {
     writer: TextWriter<'a>,
     /// Cases that have their texts, and run before anything new is drawn.
     queue: VecDeque<Candidate>,
+    /// These run before even the queue, and always to their verdict.
+    regressions: VecDeque<Candidate>,
     fruitless: u32,
     last_skip: Error,
 }
@@ -77,12 +79,14 @@ impl<'a> Job<'a> {
             Some([model, _]) => harness.facts(model)?,
             None => Recipe::new(families()[0], WeightType::F32, 0)?.facts(),
         };
-        let mut queue = VecDeque::new();
-        let of_pool = pool.iter().filter_map(|case| search.space.adopt(case));
-        for case in regressions.into_iter().chain(of_pool.filter(|case| writer.is_in_shard(case, &case.a.text))) {
+        let candidate = |case: Case| {
             let (facts, length) = (harness.facts(&case.a.model)?, Length::of_chunk(case.chunk_tokens()));
-            queue.push_back(Candidate { case, facts, length, inherited: None });
-        }
+            Ok(Candidate { case, facts, length, inherited: None })
+        };
+        let of_pool = pool.iter().filter_map(|case| search.space.adopt(case));
+        let queue =
+            of_pool.filter(|case| writer.is_in_shard(case, &case.a.text)).map(candidate).collect::<Result<_>>()?;
+        let regressions = regressions.into_iter().map(candidate).collect::<Result<_>>()?;
         Ok(Job {
             clock: harness.clock().clone(),
             shared,
@@ -95,6 +99,7 @@ impl<'a> Job<'a> {
             scheduler: Scheduler::new(search, reference, random, start, pool),
             writer,
             queue,
+            regressions,
             fruitless: 0,
             last_skip: Error::Input(NO_CASE.into()),
         })
@@ -133,6 +138,9 @@ impl<'a> Job<'a> {
                 self.fruitless += 1;
             }
         }
+        for _ in &self.regressions {
+            self.events.tell(Event::Skipped("the run ended before these regression entries".into()));
+        }
         self.harnesses().for_each(Harness::restart);
         // What is still unshrunk after this stays on disk, for `shrink` or the next run.
         let end = self.shared.end.unwrap_or(self.clock.now() + self.shared.options.shrink_time);
@@ -157,6 +165,7 @@ impl<'a> Job<'a> {
     /// Says whether a comparison came of it.
     fn step(&mut self, deadline: Option<Instant>) -> Result<bool> {
         let (start, decoded) = (self.clock.now(), self.decode_time());
+        let deadline = deadline.filter(|_| self.regressions.is_empty());
         let Some((mut candidate, failure)) = self.next_case()? else { return Ok(false) };
         if let Some(base) =
             self.shared.options.base.as_ref().filter(|_| self.search.space.is_against_base(&candidate.case))
@@ -234,7 +243,9 @@ impl<'a> Job<'a> {
                 hit = Hit { case, comparison, ..hit };
             }
         }
-        if hit.comparison.is_slow_tokenizer() && self.search.time.is_some() {
+        // All such hits have one signature, but a base tells them apart, and is quick about it.
+        let is_slow_tokenizer = hit.comparison.is_slow_tokenizer() && self.search.time.is_some();
+        if is_slow_tokenizer && !self.search.space.has_base {
             let mut waiting = self.shared.postponed();
             if !waiting.iter().any(|(_, work)| matches!(work, Postponed::Confirming(_))) {
                 waiting.push((time * SHRINK_OVER_CONFIRM, Postponed::Confirming(hit.into())));
@@ -245,6 +256,7 @@ impl<'a> Job<'a> {
         let can_wait = hit.comparison.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
         let start = self.clock.now();
         match self.triage(|triage| triage.hit(hit))? {
+            Some(_) if is_slow_tokenizer => {}
             Some(unshrunk) if can_wait => self
                 .shared
                 .postponed()
@@ -284,7 +296,7 @@ impl<'a> Job<'a> {
 
     /// With the failure of a worker that was asked about its text, if there was one.
     fn next_case(&mut self) -> Result<Option<(Candidate, Option<Failure>)>> {
-        if let Some(candidate) = self.queue.pop_front() {
+        if let Some(candidate) = self.regressions.pop_front().or_else(|| self.queue.pop_front()) {
             return Ok(Some((candidate, None)));
         }
         let seconds_left = if self.search.runs.is_some() { f64::INFINITY } else { self.seconds_left() };

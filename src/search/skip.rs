@@ -69,7 +69,7 @@ impl Skip {
         let which = match lacking {
             [true, true] => Which::A,
             // An older base is no fault of side A's, but losing what the base has is.
-            [false, true] if is_against_base => Which::B,
+            [false, true] if is_against_base && !comparison.a.is_faulty() => Which::B,
             // Of two given builds one may be older, which matters only for a model that the user asked for.
             [true, false] | [false, true] if !is_against_base && !search.are_models_named => {
                 if lacking[0] {

@@ -7,7 +7,7 @@ use crate::case::{Case, Model};
 use crate::compare::{Harness, Mode};
 use crate::error::Result;
 use crate::model::{Recipe, WeightType, families};
-use crate::result::{Comparison, Evidence, Failure, Status, Verdict};
+use crate::result::{Comparison, Evidence, Failure, FailureSite, Status, Verdict};
 use crate::shrink;
 use crate::target::{Build, Timeout};
 
@@ -32,8 +32,10 @@ pub fn run_on_base(base: &mut Harness, case: &Case, fault: &Comparison) -> Resul
     // A slow tokenizer has no sharp edge, so a base that is nearly as slow has the fault too.
     base.set_timeout(if fault.is_slow_tokenizer() { Timeout::Short } else { Timeout::Full });
     let shown = base.compare(case, Mode::FreshContext)?;
-    let is_as_bad =
-        shown.is_of_the_kind(fault) || (shown.verdict.is_bad_logits() && fault.verdict <= Verdict::NonFinite);
+    let is_elsewhere =
+        shown.failure().zip(fault.failure()).is_some_and(|(theirs, ours)| FailureSite::are_plainly_apart(theirs, ours));
+    let is_as_bad = (shown.is_of_the_kind(fault) && !is_elsewhere)
+        || (shown.verdict.is_bad_logits() && fault.verdict <= Verdict::NonFinite);
     let is_nearly_as_bad = fault.verdict == Verdict::Wrong && shown.excess() * MARGIN > fault.excess();
     Ok(match shown.failure() {
         failure if shown.verdict == Verdict::Skipped || failure.is_some_and(Failure::is_lack_of_support) => {

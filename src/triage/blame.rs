@@ -20,7 +20,7 @@ impl Triage<'_> {
     pub(super) fn blame(&mut self, hit: Hit) -> Result<Hit> {
         let Hit { case, comparison, builds, .. } = &hit;
         let is_against_base = self.shared.options.base.is_some() && !self.harness.is_on(&self.shared.builds);
-        let is_lacking = comparison.failure().is_some_and(Failure::is_lack_of_support);
+        let is_lacking = comparison.a.failure.as_ref().is_some_and(Failure::is_lack_of_support);
         if case.relation != Relation::Given || !(comparison.shared || is_against_base) || is_lacking {
             return Ok(hit);
         }

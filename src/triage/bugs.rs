@@ -46,7 +46,7 @@ impl Bug {
 pub struct Bugs {
     all: Vec<Bug>,
     /// The signatures of the hits that jobs are confirming now.
-    claimed: BTreeSet<String>,
+    claimed: BTreeSet<(Status, String)>,
     max_findings: usize,
 }
 
@@ -73,12 +73,13 @@ impl Bugs {
     }
 
     /// Whether the caller should look into this: no other job is, and there is room for what comes of it.
-    pub fn claim(&mut self, signature: &Signature) -> bool {
-        self.new_findings() + self.claimed.len() < self.max_findings && self.claimed.insert(signature.to_string())
+    pub fn claim(&mut self, signature: &Signature, likely: Status) -> bool {
+        let taken = self.new_findings() + self.claimed.iter().filter(|(status, _)| *status == Status::New).count();
+        (likely != Status::New || taken < self.max_findings) && self.claimed.insert((likely, signature.to_string()))
     }
 
-    pub fn release(&mut self, signature: &Signature) {
-        self.claimed.remove(&signature.to_string());
+    pub fn release(&mut self, signature: &Signature, likely: Status) {
+        self.claimed.remove(&(likely, signature.to_string()));
     }
 
     pub fn forget(&mut self, path: &Path) {
@@ -98,7 +99,11 @@ impl Bugs {
     /// Another bug that a new finding is of, and that says at least as much.
     pub fn duplicate_of(&self, new: &Bug, at_least: Match) -> Option<Bug> {
         let is_same = |bug: &&Bug| {
-            let needed = if bug.signature.is_exact { at_least } else { Match::Certain };
+            let needed = if bug.signature.is_exact && (new.signature.is_exact || !bug.is_accepted) {
+                at_least
+            } else {
+                Match::Certain
+            };
             // What the base is known to share can't stand for what it lacks.
             (bug.is_accepted || bug.status.is_none_or(|status| status == Status::New))
                 && bug.is_on(&new.finding.builds)

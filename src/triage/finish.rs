@@ -18,19 +18,25 @@ impl Triage<'_> {
         let twins = tempfile::tempdir().cannot("make a folder in", std::env::temp_dir())?;
         let (finding, mut folder) = (&mut unshrunk.finding, self.folder(Some(unshrunk.path.clone())));
         // It was confirmed once, and a rare fault's misses don't undo that.
-        let done = match self.shrink(finding, &mut folder, twins.path()) {
-            Ok(true) => match self.blame_smallest(finding) {
-                Ok(None) => self.explain(finding, &mut folder),
-                Ok(Some(hit)) => {
-                    folder.discard()?;
-                    self.file(unshrunk, folder)?;
-                    return self.hit(hit)?.map_or(Ok(()), |unshrunk| self.finish(unshrunk));
-                }
-                Err(error) => Err(error),
-            },
-            other => other.map(drop),
-        };
-        self.file(unshrunk, folder).and(done)
+        let is_shown = self.shrink(finding, &mut folder, twins.path());
+        let (settled, mut successor) = (self.settled, None);
+        let done = is_shown.and_then(|is_shown| {
+            if is_shown
+                && !unshrunk.is_resumed
+                && let Some(hit) = self.blame_smallest(finding)?
+            {
+                successor = self.hit(hit)?;
+                self.switch_to(&unshrunk.builds)?;
+            }
+            match self.settled > settled {
+                // The build that is wrong has a finding of its own now.
+                true => folder.discard(),
+                false if is_shown => self.explain(finding, &mut folder),
+                false => Ok(()),
+            }
+        });
+        self.file(unshrunk, folder).and(done)?;
+        successor.map_or(Ok(()), |unshrunk| self.finish(unshrunk))
     }
 
     fn explain(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<()> {

@@ -71,12 +71,22 @@ pub struct Triage<'a> {
     /// On the other pairs of builds that it has been on.
     parked: Vec<Harness>,
     base: Option<Harness>,
+    /// Hits that have got a finding, or were found to have one.
+    settled: u64,
 }
 
 impl<'a> Triage<'a> {
     pub fn new(job: u32, shared: &'a Shared<'a>, events: &'a Events) -> Triage<'a> {
         let base = shared.options.base.as_ref().map(|base| Harness::new([base.clone(), base.clone()]));
-        Triage { job, shared, events, harness: Harness::new(shared.builds.clone()), parked: Vec::new(), base }
+        Triage {
+            job,
+            shared,
+            events,
+            harness: Harness::new(shared.builds.clone()),
+            parked: Vec::new(),
+            base,
+            settled: 0,
+        }
     }
 
     /// Looks into a hit of the search. Returns it if it is a new finding, for [`Self::finish`].
@@ -103,11 +113,11 @@ impl<'a> Triage<'a> {
         if let Some(bug) = self.recognise(&suspect, could_be)? {
             return self.meet(&bug, status, &suspect);
         }
-        if !self.shared.bugs().claim(&suspect.signature) {
+        if !self.shared.bugs().claim(&suspect.signature, status) {
             return Ok(None);
         }
         let saved = self.confirm_and_save(hit, status, &suspect);
-        self.shared.bugs().release(&suspect.signature);
+        self.shared.bugs().release(&suspect.signature, status);
         saved
     }
 
@@ -175,6 +185,7 @@ impl<'a> Triage<'a> {
         let bug = Bug::new(path.clone(), finding.clone(), Some(status));
         let listed = Listed { path: path.clone(), finding: bug.finding.clone(), status };
         self.shared.bugs().insert(bug);
+        self.settled += 1;
         self.events.tell(if status == Status::New { Event::Postponed(listed) } else { Event::Found(listed) });
         let builds = self.harness.builds().clone();
         Ok((status == Status::New).then_some(Unshrunk { path, finding, builds, alias, is_resumed: false }))
@@ -186,6 +197,7 @@ impl<'a> Triage<'a> {
         let is_unmet = bugs.all().iter().any(|each| each.path == bug.path && each.status.is_none());
         let listed = bugs.meet(bug, status, &[]);
         drop(bugs);
+        self.settled += 1;
         let is_resumed = is_unmet && listed.status == Status::New && !bug.finding.fully_shrunk;
         self.events.tell(Event::Repeated(listed));
         let finding = is_resumed.then(|| self.load_own(&bug.path).ok()).flatten();

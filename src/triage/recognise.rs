@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::bugs::Bug;
 use super::{Hit, Triage};
-use crate::case::{Case, Model, Relation};
+use crate::case::{Case, Expect, Model, Relation};
 use crate::compare::Mode;
 use crate::error::Result;
 use crate::result::{
@@ -68,6 +68,17 @@ impl Triage<'_> {
         let likeness = known.site.likeness(&hit.site);
         if likeness == Likeness::Same {
             return Ok(true);
+        }
+        if bug.is_accepted && !known.is_exact {
+            // Nothing says what an unshrunk finding needs, and to accept another bug in its name would be a false clean.
+            let settings = |case: &Case| Case {
+                expect: Expect::Close,
+                ..case.edited(|run| (run.text, run.side.build) = Default::default())
+            };
+            let is_telling = likeness == Likeness::Similar && !known.trigger.is_empty();
+            let is_its_case =
+                likeness > Likeness::Different && settings(&bug.finding.minimal.case) == settings(suspect.case());
+            return Ok(is_its_case || (is_telling && known.compare(hit) >= Match::Likely));
         }
         if !known.is_exact || hit.is_exact {
             // What is known or fixed is never shrunk, and the exit code doesn't hang on telling such bugs apart.

@@ -78,6 +78,17 @@ impl FailureSite {
         words(one) == words(other)
     }
 
+    /// For two failures on two builds, which may word one assertion differently, or inline its function.
+    pub fn are_plainly_apart(one: &Failure, other: &Failure) -> bool {
+        let [one, other] = [one, other].map(|failure| FailureSite::of(failure, ""));
+        let tops = one.frames.first().zip(other.frames.first());
+        let share_a_key = match (&one.message, &other.message) {
+            (None, None) => tops.is_none_or(|(ours, theirs)| ours == theirs),
+            (ours, theirs) => ours == theirs || tops.is_some_and(|(ours, theirs)| ours == theirs),
+        };
+        (one.is_specific() || other.is_specific()) && !share_a_key
+    }
+
     pub fn is_stack_overflow(&self) -> bool {
         self.frames == [STACK_OVERFLOW]
     }

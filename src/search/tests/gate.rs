@@ -139,3 +139,42 @@ fn a_build_that_crashes_on_a_whole_family_has_a_finding_and_one_that_lacks_it_ha
     let totals = Campaign::new(lacks_mamba2).with_families(&["llama", "mamba2"]).run().totals;
     assert!(totals.findings.is_empty() && totals.unloadable["fake"].contains("mamba2"));
 }
+
+#[test]
+fn known_accepts_no_other_bug_where_either_finding_is_unshrunk() {
+    let in_small_ubatches = |request: &Request| wrong_when(request.run.batching().ubatch == 1);
+    for (listed_time, time) in [(0, 60), (60, 0)] {
+        let mut first = Campaign::new(from_eight_threads).varying(&[Relation::Threads]).for_seconds(5, listed_time);
+        first.options.max_findings = 1;
+        first.run();
+        let mut second = Campaign::new(in_small_ubatches).varying(&[Relation::Ubatch]).for_seconds(5, time);
+        second.options.known = first.options.findings.outlines();
+        assert_eq!(
+            (second.options.known.len(), second.run().totals.count(Status::New)),
+            (1, 1),
+            "{listed_time} {time}"
+        );
+    }
+}
+
+#[test]
+fn another_assertion_on_the_base_does_not_make_a_crash_known() {
+    let aborts = |line| move |request: &Request| from_eight_threads(request).map(|_| Fault::Abort(Stage::Decode, line));
+    let new = |line| {
+        let campaign = Campaign::new(aborts("a.c:1: GGML_ASSERT(n) failed")).varying(&[Relation::Threads]);
+        campaign.against_base(aborts(line)).run().totals.count(Status::New)
+    };
+    assert_eq!([new("a.c:9: GGML_ASSERT(n) failed"), new("a.c:1: GGML_ASSERT(m) failed")], [0, 1]);
+}
+
+#[test]
+fn a_crash_on_a_huge_text_is_new_where_the_base_lacks_the_pre_tokenizer() {
+    let is_recent =
+        |request: &Request| matches!(&request.run.model, Model::Generated(it) if it.pre_tokenizer != "gpt-2");
+    let overflows = move |request: &Request| {
+        (is_recent(request) && request.run.text.len() > 20_000).then_some(Fault::Abort(Stage::Tokenize, ""))
+    };
+    let lacks =
+        move |request: &Request| is_recent(request).then_some(Fault::Refuse(Stage::Load, "unknown pre-tokenizer"));
+    assert_eq!(long(Campaign::new(overflows).against_base(lacks)).run().listed(), ["new: Crash while tokenizing"]);
+}
