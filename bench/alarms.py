@@ -9,7 +9,6 @@ from pathlib import Path
 
 from .common import REPOSITORY, Json, Word, children, heading, megabytes, planted, pplfuzz, result, row, smollm2, start
 
-
 KNOWN: list[Word] = ["--known", REPOSITORY / "corpora/regressions"]
 
 
