@@ -6,6 +6,7 @@
 //! ```
 
 mod api;
+mod audit;
 mod case;
 mod cli;
 mod compare;

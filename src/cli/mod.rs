@@ -1,5 +1,6 @@
 //! The command line: one file a command, each of which parses, calls the library and prints.
 
+mod audit;
 mod bisect;
 mod compare;
 mod corpus;
@@ -53,6 +54,8 @@ enum Command {
     Shrink(shrink::Arguments),
     /// Run one text on two sides, and give a verdict
     Compare(compare::Arguments),
+    /// Check each operation of one run against exact arithmetic
+    Audit(audit::Arguments),
     /// List or generate small models, or make a twin of one
     Model(model::Arguments),
     /// Run saved findings and corpora again, on any build
@@ -144,6 +147,7 @@ fn run() -> Result<Exit> {
         Command::Man => manual::man(),
         Command::Fuzz(arguments) => fuzz::run(arguments),
         Command::Shrink(arguments) => shrink::run(arguments),
+        Command::Audit(arguments) => audit::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Model(arguments) => model::run(arguments),
         Command::Replay(arguments) => replay::run(arguments),

@@ -1,9 +1,9 @@
-//! A case's two runs under llama.cpp's evaluation callback.
+//! Runs under llama.cpp's evaluation callback.
 
 use super::{Harness, Kept, Which};
 use crate::case::{Case, Run};
 use crate::error::Result;
-use crate::result::{Difference, Graph, KeptRows, Stop};
+use crate::result::{Difference, Failure, Graph, KeptRows, Scores, Stop};
 use crate::target::RunOptions;
 
 pub struct TracedRuns {
@@ -22,6 +22,12 @@ impl Harness {
         let Some((b, graph_b)) = self.trace_one(Which::B, &case.b, from)? else { return Ok(None) };
         let all_finite = a.scores.rows.iter().chain(&b.scores.rows).all(|row| row.finite);
         Ok(Some(TracedRuns { graphs: [graph_a, graph_b], difference: self.difference(&a, &b)?, all_finite }))
+    }
+
+    /// One run on side A's build, with the [audit](Scores::audit) of its nodes.
+    pub fn audit(&mut self, run: &Run) -> Result<Result<Scores, Failure>> {
+        let options = RunOptions { fresh_context: true, keep: KeptRows::Nothing };
+        Stop::settle(self.engine_for(Which::A, run).and_then(|engine| engine.audit(run, &options)))
     }
 
     fn trace_one(&mut self, which: Which, run: &Run, from: u32) -> Result<Option<(Kept, Graph)>> {

@@ -71,6 +71,10 @@ impl TensorType {
         Self::ALL.iter().copied().find(|known| known.id == id).unwrap_or(Self::foreign(id))
     }
 
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|known| known.name.eq_ignore_ascii_case(name))
+    }
+
     pub(super) fn is_foreign(self) -> bool {
         self.bytes == 0
     }

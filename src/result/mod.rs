@@ -1,5 +1,6 @@
 //! What runs and comparisons give, as plain data: rows of logits, failures, verdicts, findings and signatures.
 
+mod audit;
 mod build_info;
 mod difference;
 mod divergence;
@@ -14,6 +15,7 @@ mod signature;
 mod sketch;
 mod verdict;
 
+pub use audit::{Audit, Checked};
 pub use build_info::{BuildInfo, Device};
 pub use difference::{Difference, Position, RowDifference, comparable_rows};
 pub use divergence::divergence;

@@ -65,6 +65,8 @@ pub struct Scores {
     pub logits: Logits,
     /// A step of the route that the build declined.
     pub declined: Option<String>,
+    /// Of a run that was audited.
+    pub audit: Option<super::Audit>,
     /// False where the engine saw rounded log-probabilities, and not the logits.
     pub exact: bool,
     /// The stock tool's own two lines, where the rows are only worked out from those.
@@ -110,6 +112,7 @@ impl Scores {
             logits,
             exact,
             declined: None,
+            audit: None,
             printed: None,
         }
     }

@@ -71,6 +71,11 @@ pub trait Engine {
         Ok(None)
     }
 
+    /// Like `run`, and checks each node against exact arithmetic, where the engine can see them.
+    fn audit(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
+        self.run(run, options)
+    }
+
     fn set_timeout(&mut self, _timeout: Timeout) {}
 
     /// Ends every process, so that the next run is in a fresh one.

@@ -29,6 +29,8 @@ struct tensor {
     int64_t shape[4];
     size_t strides[4], bytes, offset;
     const struct ggml_tensor *viewed;
+    int32_t parameters[16];
+    ggml_to_float_t to_float;
 };
 
 /* A worker holds one model and one context at a time. llama.cpp keeps pointers into the settings. */
@@ -46,7 +48,7 @@ static uint8_t *saved_state;
 static size_t saved_bytes;
 static char complaint[512];
 static bool verbose;
-static void (*observer)(void *, const struct ggml_tensor *);
+static void (*observer)(void *, const struct ggml_tensor *, bool is_computed);
 static void *observer_state;
 static void (*after_operation)(void);
 
@@ -202,12 +204,11 @@ static const char *add_metadata(const char *value) {
 /* Tracing. Without an observer no node is asked for, and the graph runs in one piece. */
 static bool on_node(struct ggml_tensor *node, bool is_question, void *unused) {
     (void)unused;
-    if (is_question) return observer != NULL;
-    if (observer) observer(observer_state, node);
-    return true;
+    if (observer) observer(observer_state, node, !is_question);
+    return !is_question || observer != NULL;
 }
 
-static void observe(void (*callback)(void *, const struct ggml_tensor *), void *state) {
+static void observe(void (*callback)(void *, const struct ggml_tensor *, bool), void *state) {
     observer = callback;
     observer_state = state;
 }
@@ -222,6 +223,8 @@ static void describe_tensor(const struct ggml_tensor *t, struct tensor *out) {
     out->bytes = buffer && t->data ? ggml_nbytes(t) : 0;
     out->offset = t->view_offs;
     out->viewed = t->view_src;
+    memcpy(out->parameters, t->op_params, sizeof out->parameters);
+    out->to_float = ggml_get_type_traits(t->type)->to_float;
 }
 
 /* Optional arguments leave gaps, which don't count. */

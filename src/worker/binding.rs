@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::feed::{Entry, Llama};
 use super::outbox;
 use super::protocol::{LibraryPaths, Settings};
+use crate::model::TensorType;
 use crate::result::Device;
 use crate::sys::{libraries, own_process};
 
@@ -30,9 +31,11 @@ struct RawTensor {
     bytes: usize,
     offset: usize,
     viewed: *const c_void,
+    parameters: [i32; 16],
+    to_float: Option<unsafe extern "C" fn(*const u8, *mut f32, i64)>,
 }
 
-type Observer = unsafe extern "C" fn(*mut c_void, *const c_void);
+type Observer = unsafe extern "C" fn(*mut c_void, *const c_void, bool);
 
 /// Mirrors `FUNCTIONS` in adapter.c, in order.
 #[repr(C)]
@@ -212,12 +215,17 @@ impl Adapter {
         fill(32, |text, room| unsafe { (self.table.piece)(token as i32, text, room) })
     }
 
-    /// Decodes, and shows `observer` each node as soon as it is computed. The context needs the setting `trace`.
-    pub fn decode_observed(&mut self, entries: &[Entry], observer: &mut dyn FnMut(&TensorRef)) -> Result<(), String> {
-        type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef));
-        unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void) {
+    /// Decodes, and shows `observer` each node before it is computed and, with `true`, after. The
+    /// context needs the setting `trace`.
+    pub fn decode_observed(
+        &mut self,
+        entries: &[Entry],
+        observer: &mut dyn FnMut(&TensorRef, bool),
+    ) -> Result<(), String> {
+        type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef, bool));
+        unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void, is_computed: bool) {
             let (table, observer) = unsafe { &mut *state.cast::<State>() };
-            unsafe { TensorRef::at(table, tensor) }.inspect(|tensor| observer(tensor));
+            unsafe { TensorRef::at(table, tensor) }.inspect(|tensor| observer(tensor, is_computed));
         }
         let mut state: State = (self.table, observer);
         // SAFETY: llama.cpp calls back on this thread and only during the decode, which `state` outlives.
@@ -287,6 +295,20 @@ impl<'a> TensorRef<'a> {
     /// By its buffer. A device's pinned host buffer is where the CPU computes.
     pub fn backend(&self) -> String {
         unsafe { owned(self.raw.buffer) }.filter(|name| !name.ends_with("_Host")).unwrap_or("CPU".into())
+    }
+
+    pub fn parameters(&self) -> [i32; 16] {
+        self.raw.parameters
+    }
+
+    /// The build's plain C code for a quantized type.
+    pub fn dequantizer(&self) -> Option<impl Fn(&[u8], &mut [f32]) + 'static> {
+        let (to_float, stored_as) = (self.raw.to_float?, TensorType::named(&self.element_type)?);
+        Some(move |bytes: &[u8], values: &mut [f32]| {
+            assert_eq!(bytes.len() as u64 * stored_as.block, values.len() as u64 * stored_as.bytes);
+            // SAFETY: the lengths agree with the type's blocks.
+            unsafe { to_float(bytes.as_ptr(), values.as_mut_ptr(), values.len() as i64) }
+        })
     }
 
     /// Replaces `bytes` with up to `most` of the tensor's, from wherever it lies.

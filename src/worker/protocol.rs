@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Batching, Route};
-use crate::result::{Device, Graph, KeptRows, RowScore};
+use crate::result::{Audit, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;
@@ -48,9 +48,16 @@ pub enum Request {
         batching: Batching,
         route: Route,
         keep: KeptRows,
-        /// The position from which tensors are recorded. It needs a context that was opened with the setting `trace`.
-        traced_from: Option<u32>,
+        /// It needs a context that was opened with the setting `trace`.
+        observing: Option<Observing>,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Observing {
+    /// Records the tensors of the calls from this position on.
+    TraceFrom(u32),
+    Audit,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -83,6 +90,7 @@ pub enum Response {
         vocabulary: usize,
         decode_nanos: u64,
         graph: Option<Graph>,
+        audit: Option<Audit>,
         declined: Option<String>,
     },
     Refused(String),

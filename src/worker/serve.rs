@@ -1,12 +1,15 @@
 //! The worker process: it holds a model, reads requests on standard input, and answers on standard output.
 
 use std::io;
+use std::path::PathBuf;
 
+use super::auditor::Auditor;
 use super::binding::Adapter;
 use super::feed::{Llama, evaluate};
+use super::observed::Observed;
 use super::outbox;
-use super::protocol::{self, Description, Request, Response};
-use super::trace::Traced;
+use super::protocol::{self, Description, Observing, Request, Response};
+use super::trace::Tracer;
 use crate::case::{Batching, Knob, Route};
 use crate::model::NOT_CAUSAL;
 use crate::result::{KeptRows, RowScore, little_endian};
@@ -33,7 +36,7 @@ fn serve() -> io::Result<()> {
     outbox::connect(answers);
     let Request::Start { library, verbose, opens_devices } = protocol::receive(&mut requests)? else { return Ok(()) };
     let mut worker = match Adapter::start(library.as_ref(), verbose) {
-        Ok(adapter) => Worker { adapter, tokens: Vec::new() },
+        Ok(adapter) => Worker { adapter, tokens: Vec::new(), model: PathBuf::new() },
         Err(cause) => return outbox::send(&Response::Unsupported(cause)),
     };
     if opens_devices {
@@ -48,6 +51,7 @@ fn serve() -> io::Result<()> {
 struct Worker {
     adapter: Adapter,
     tokens: Vec<i32>,
+    model: PathBuf,
 }
 
 impl Worker {
@@ -70,7 +74,10 @@ impl Worker {
                 Ok(()) if adapter.adds_eos() => Response::Unsupported(
                     "the model's vocabulary adds EOS, which llama-perplexity doesn't allow".into(),
                 ),
-                Ok(()) => Response::Done,
+                Ok(()) => {
+                    self.model = path;
+                    Response::Done
+                }
             },
             Request::Vocabulary => {
                 Response::Vocabulary((0..adapter.vocabulary_size()).map(|token| adapter.piece(token)).collect())
@@ -87,13 +94,17 @@ impl Worker {
                 }
                 Ok(()) => Response::Done,
             },
-            Request::Evaluate { batching, route, keep, traced_from } => {
-                self.evaluate(batching, &route, &keep, traced_from)
-            }
+            Request::Evaluate { batching, route, keep, observing } => self.evaluate(batching, &route, &keep, observing),
         }
     }
 
-    fn evaluate(&mut self, batching: Batching, route: &Route, keep: &KeptRows, traced_from: Option<u32>) -> Response {
+    fn evaluate(
+        &mut self,
+        batching: Batching,
+        route: &Route,
+        keep: &KeptRows,
+        observing: Option<Observing>,
+    ) -> Response {
         let (vocabulary, bos) = (self.adapter.vocabulary_size(), self.adapter.added_bos());
         let count = batching.chunks_in(self.tokens.len()) * batching.scored_per_chunk() as usize;
         let mut rows = vec![RowScore::default(); count];
@@ -110,11 +121,17 @@ impl Worker {
                 Ok(())
             })
         };
-        let (fed, graph) = if let Some(from) = traced_from {
-            let mut llama = Traced::new(&mut self.adapter, from);
-            (feed(&mut llama), Some(llama.finish()))
-        } else {
-            (feed(&mut self.adapter), None)
+        let adapter = &mut self.adapter;
+        let (fed, graph, audit) = match observing {
+            None => (feed(adapter), None, None),
+            Some(Observing::TraceFrom(position)) => {
+                let mut tracer = Tracer::new(position);
+                (feed(&mut Observed { adapter, observer: &mut tracer }), Some(tracer.finish()), None)
+            }
+            Some(Observing::Audit) => match Auditor::new(&self.model) {
+                Ok(mut auditor) => (feed(&mut Observed { adapter, observer: &mut auditor }), None, Some(auditor.audit)),
+                Err(error) => return Response::Unsupported(format!("the model's weights can't be read: {error}")),
+            },
         };
         let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
         fed.map_or_else(Response::Refused, |declined| Response::Scored {
@@ -123,6 +140,7 @@ impl Worker {
             vocabulary,
             decode_nanos,
             graph,
+            audit,
         })
     }
 }

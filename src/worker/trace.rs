@@ -5,8 +5,9 @@
 
 use std::collections::HashMap;
 
-use super::binding::{Adapter, TensorRef};
-use super::feed::{Entry, Llama};
+use super::binding::TensorRef;
+use super::feed::Entry;
+use super::observed::Observer;
 use crate::case::fingerprint;
 use crate::result::{Argument, Graph, Node, NodeId, Sketch, is_view};
 
@@ -37,13 +38,13 @@ fn original_name(name: &str) -> Option<&str> {
     name.split('#').nth(1)
 }
 
-fn weight_name<'a>(tensor: &'a TensorRef) -> Option<&'a str> {
+pub fn weight_name<'a>(tensor: &'a TensorRef) -> Option<&'a str> {
     let name = original_name(&tensor.name).unwrap_or(&tensor.name);
     let is_weight = name.starts_with("blk.") || name.ends_with(".weight") || name.ends_with(".bias");
     (tensor.is_leaf() && is_weight && !name.contains(' ')).then_some(name)
 }
 
-fn argument(tensor: &TensorRef) -> Argument {
+pub fn argument(tensor: &TensorRef) -> Argument {
     let weight = weight_name(tensor).map(String::from);
     Argument { weight, element_type: tensor.element_type.clone(), shape: tensor.shape }
 }
@@ -175,9 +176,7 @@ fn measure(tensor: &TensorRef, sketch: &mut Sketch, window: &mut Vec<u8>) {
     }
 }
 
-/// A context whose decode calls are recorded.
-pub struct Traced<'a> {
-    adapter: &'a mut Adapter,
+pub struct Tracer {
     /// Calls that start before this position are left out.
     from: i32,
     /// Holds the calls since the memory was last cleared, which the route may yet take back.
@@ -185,9 +184,9 @@ pub struct Traced<'a> {
     kept: Graph,
 }
 
-impl<'a> Traced<'a> {
-    pub fn new(adapter: &'a mut Adapter, from: u32) -> Traced<'a> {
-        Traced { adapter, from: from as i32, recorder: Recorder::default(), kept: Graph::default() }
+impl Tracer {
+    pub fn new(from: u32) -> Tracer {
+        Tracer { from: from as i32, recorder: Recorder::default(), kept: Graph::default() }
     }
 
     pub fn finish(mut self) -> Graph {
@@ -196,47 +195,21 @@ impl<'a> Traced<'a> {
     }
 }
 
-impl Llama for Traced<'_> {
-    fn clear(&mut self) {
-        self.kept.absorb(std::mem::take(&mut self.recorder.graph));
-        self.adapter.clear();
-    }
-
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
-        if entries.first().is_some_and(|entry| entry.position < self.from) {
-            return self.adapter.decode(entries);
-        }
+impl Observer for Tracer {
+    fn begin_call(&mut self, entries: &[Entry]) -> bool {
         self.recorder.pass = Pass::default();
-        self.adapter.decode_observed(entries, &mut |tensor| self.recorder.record(tensor))
+        entries.first().is_none_or(|entry| entry.position >= self.from)
     }
 
-    fn logits(&mut self, entry: usize) -> Result<&[f32], String> {
-        self.adapter.logits(entry)
+    fn after(&mut self, node: &TensorRef) {
+        self.recorder.record(node);
     }
 
-    fn remove(&mut self, sequence: i32, from: i32) -> bool {
+    fn cleared(&mut self) {
+        self.kept.absorb(std::mem::take(&mut self.recorder.graph));
+    }
+
+    fn rewritten(&mut self) {
         self.recorder.graph = Graph::default();
-        self.adapter.remove(sequence, from)
-    }
-
-    fn copy(&mut self, from: i32, to: i32) {
-        self.adapter.copy(from, to);
-    }
-
-    fn save(&mut self, sequence: i32) -> Result<(), String> {
-        self.adapter.save(sequence)
-    }
-
-    fn restore(&mut self, sequence: i32) -> Result<(), String> {
-        self.adapter.restore(sequence)
-    }
-
-    fn can_shift(&mut self) -> bool {
-        self.adapter.can_shift()
-    }
-
-    fn shift(&mut self, sequence: i32, by: i32) {
-        self.recorder.graph = Graph::default();
-        self.adapter.shift(sequence, by);
     }
 }

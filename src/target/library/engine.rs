@@ -10,7 +10,7 @@ use crate::case::{Kind, Knob, Run, Scope, cost};
 use crate::result::{Graph, KeptRows, Logits, Scores, Stage, Stop, Tokens};
 use crate::target::watch::{Allowance, Watch};
 use crate::target::{Engine, RunOptions, Timeout, Vocabulary};
-use crate::worker::protocol::{Request, Response, Settings};
+use crate::worker::protocol::{Observing, Request, Response, Settings};
 
 /// Most switches are read once a process, so each set of them needs a worker of its own.
 const MAX_WORKERS: usize = 5;
@@ -29,7 +29,7 @@ enum Tracing {
     Off,
     /// The context has the callback, so that a traced run can go on in it.
     Ready,
-    From(u32),
+    On(Observing),
 }
 
 type Outcome = (Scores, Option<Graph>);
@@ -171,8 +171,8 @@ impl LibraryEngine {
             return Ok((scores, None));
         }
         let usual = cost::seconds(run, &self.library.launcher.setup.models.facts(&run.model)?, chunks);
-        let traced_from = if let Tracing::From(position) = tracing { Some(position) } else { None };
-        let usual = if traced_from.is_some() { usual * TRACING_SLOWDOWN } else { usual };
+        let observing = if let Tracing::On(observing) = tracing { Some(observing) } else { None };
+        let usual = if observing.is_some() { usual * TRACING_SLOWDOWN } else { usual };
         let mut settings = context_settings(run);
         settings.extend((tracing != Tracing::Off).then(|| ("trace".into(), "on".into())));
         if options.fresh_context || self.workers[0].context.as_ref() != Some(&settings) {
@@ -180,7 +180,7 @@ impl LibraryEngine {
             self.workers[0].context = Some(settings);
             self.workers[0].contexts += 1;
         }
-        let request = Request::Evaluate { batching, route: run.route.clone(), keep: options.keep.clone(), traced_from };
+        let request = Request::Evaluate { batching, route: run.route.clone(), keep: options.keep.clone(), observing };
         let start = Instant::now();
         // The last tokens, with the longest cache and all the logits, cost most.
         let part =
@@ -188,12 +188,12 @@ impl LibraryEngine {
         let pass = self.expected(part(batching.ubatch.min(batching.largest_call())));
         let watch = self.watch(Stage::Decode, part(batching.largest_call())).with_pass(pass);
         match self.ask_watching(&request, Stage::Decode, watch, Some(&mut scores.logits))? {
-            Response::Scored { rows, vocabulary, decode_nanos, graph, declined }
+            Response::Scored { rows, vocabulary, decode_nanos, graph, declined, audit }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>
             {
                 self.library.time_a_run(start.elapsed().as_secs_f64(), usual);
                 self.decode_time += Duration::from_nanos(decode_nanos);
-                Ok((Scores { vocabulary, rows, declined, ..scores }, graph))
+                Ok((Scores { vocabulary, rows, declined, audit, ..scores }, graph))
             }
             _ => Err(self.workers.remove(0).garbled(Stage::Decode)),
         }
@@ -229,8 +229,12 @@ impl Engine for LibraryEngine {
     }
 
     fn trace(&mut self, run: &Run, options: &RunOptions, from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
-        let (scores, graph) = self.run_in_order(run, options, Tracing::From(from))?;
+        let (scores, graph) = self.run_in_order(run, options, Tracing::On(Observing::TraceFrom(from)))?;
         Ok(graph.map(|graph| (scores, graph)))
+    }
+
+    fn audit(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
+        Ok(self.run_in_order(run, options, Tracing::On(Observing::Audit))?.0)
     }
 
     fn set_timeout(&mut self, timeout: Timeout) {
