@@ -1,0 +1,42 @@
+//! `audit` on the built-in llama.cpp. src/audit/tests.rs has made-up nodes.
+
+#![cfg(feature = "builtin")]
+
+mod common;
+
+use common::Sandbox;
+
+#[test]
+fn every_family_passes_with_nearly_all_of_its_nodes_checked() {
+    let sandbox = Sandbox::new();
+    let types = ["f32", "q4_0", "f16", "q4_k", "bf16", "q4_1", "mxfp4"].into_iter().cycle();
+    let flags = ["-fa on", "-fa off -ub 7", "-fa on -ctk q8_0 -ctv q8_0"].into_iter().cycle();
+    for ((family, weights), flags) in sandbox.families().iter().zip(types).zip(flags) {
+        let model = sandbox.model(family, weights);
+        let audit = sandbox.run(&format!("audit -m {model} --json -- -c 40 {flags}")).exits(0).json();
+        let [checked, unchecked] = ["checked", "unchecked"].map(|count| audit[count].as_u64().unwrap());
+        assert!(checked > 19 * unchecked && checked > 100, "{family}: {audit}");
+    }
+}
+
+/// This is `repack-one-head` in docs/llama-cpp-bugs.md.
+#[test]
+fn a_wrong_product_is_named_with_its_type_and_weight() {
+    let sandbox = Sandbox::new();
+    sandbox.run("model new deepseek2 --type q4_0 --set heads_per_kv_head=1 --set head_size=32 -o m.gguf").exits(0);
+    let audit = sandbox.run("audit -m m.gguf --json -- -c 8 -fa off").exits(1).json();
+    let worst = &audit["ops"][0];
+    assert_eq!([&audit["verdict"], &worst["op"], &worst["type"]], ["wrong", "MUL_MAT", "q4_0"]);
+    assert!(worst["name"].as_str().unwrap().contains("attn_"), "{worst}");
+    sandbox.run("audit -m m.gguf --op rope -- -c 8 -fa off").exits(0);
+    sandbox.run("audit -m m.gguf -- -c 8 -fa off --no-repack").exits(0);
+}
+
+#[test]
+fn what_can_check_nothing_is_not_clean() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("mamba2", "f32");
+    sandbox.run(&format!("audit -m {model} --op ROPE")).refuses(&["ROPE", "SSM_CONV"]);
+    sandbox.run(&format!("audit -m {model} --op SSM_SCAN")).exits(125);
+    sandbox.run("audit").refuses(&["-m is missing"]);
+}
