@@ -49,7 +49,7 @@ def count(generated: int, real: int, seed: int, fault: str | None) -> int:
     # Kept, so that whatever is found can be looked at.
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-alarms-"))
     others = 0
-    common: list[Word] = [*KNOWN, *(["--a", planted(fault, folder)] if fault else []), "--seed", seed, "--json"]
+    common: list[Word] = [*KNOWN, "--a", planted(fault, folder) if fault else "builtin", "--seed", seed, "--json"]
     for title, runs, model in [("Generated models", generated, []), ("SmolLM2", real, ["-m", str(smollm2("q4_k_m"))])]:
         if runs:
             log = folder / f"{title}.jsonl"

@@ -33,7 +33,7 @@ class Bug:
 
     def sides(self) -> list[Word]:
         if len(self.bad) == 1:
-            return ["--a", self.bad[0], *(["--base", self.fixed[0]] if self.has_base else [])]
+            return ["--a", self.bad[0], "--base", self.fixed[0]] if self.has_base else ["--a", self.bad[0]]
         return ["--a", self.bad[0], "--b", self.bad[1], "--expect", self.expect]
 
     def is_shown_by(self, folder: Path) -> bool:
