@@ -1,8 +1,9 @@
 """The benchmarks' command line. Each prints a Markdown table."""
 
 import argparse
+from pathlib import Path
 
-from . import alarms, bugs, speed
+from . import alarms, bugs, recall, speed
 
 
 def main() -> int:
@@ -20,6 +21,15 @@ def main() -> int:
     commands.choices["guidance"].add_argument(
         "--searches", nargs="+", choices=bugs.SEARCHES, default=list(bugs.SEARCHES)
     )
+    command = commands.add_parser("recall", help="how many bugs are found again, once planted in the built-in source")
+    choice = command.add_mutually_exclusive_group()
+    choice.add_argument("--only", nargs="+", help="names of plants; dot-TYPE takes any weight type")
+    choice.add_argument("--made-up", action="store_true", help="the made-up kernel faults, and not the real bugs")
+    command.add_argument("--seeds", type=int, help="1, or 5 for a made-up fault; 0 only proves the plants live")
+    command.add_argument("--limit", type=int, help="seconds of search in a run: 300, or 120 for a made-up fault")
+    command.add_argument("--parallel", type=int, default=1, help="searches at once")
+    command.add_argument("--jobs", type=int, help="jobs of each search")
+    command.add_argument("--build", type=Path, metavar="PREFIX", help="a copy of recall/prefix in the test cache")
     command = commands.add_parser("alarms", help="false alarms on the built-in llama.cpp")
     command.add_argument("--generated", type=int, default=20_000, help="comparisons on generated models")
     command.add_argument("--real", type=int, default=200, help="comparisons on SmolLM2 Q4_K_M")
@@ -39,6 +49,9 @@ def main() -> int:
             return bugs.guidance(given.seeds, given.limit, given.only, given.searches)
         case "planted":
             return bugs.planted(given.seeds, given.limit, given.only)
+        case "recall":
+            del given.command
+            return recall.measure(recall.Options(**vars(given)))
         case "alarms":
             return alarms.count(given.generated, given.real, given.seed, given.planted)
         case "soak":

@@ -1,6 +1,7 @@
 """One unaided search, stopped at the first finding that is the bug in hand."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -8,10 +9,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from .common import Json, Word, result, start
+from .common import Json, Word, pplfuzz, result, start
 
 # A hit in the last moments is saved only once it is confirmed.
 GRACE_SECONDS = 5
@@ -30,6 +31,10 @@ class Bug:
     expect: str = "close"
     # Whether the search gets the fixed build as its `--base`.
     has_base: bool = False
+    # Whether a hit must show again on the bad build. A flaky bug of both builds can pass on the fixed one by luck.
+    must_recur: bool = False
+    # Regular expressions that the title of the finished finding must match.
+    title: list[str] = field(default_factory=list)
 
     def sides(self) -> list[Word]:
         if len(self.bad) == 1:
@@ -38,11 +43,21 @@ class Bug:
 
     def is_shown_by(self, folder: Path) -> bool:
         stored = json.loads((folder / "finding.json").read_text())
-        return self.has_trigger(stored) and start("replay", folder, *on(self.fixed)).wait() == 0
+        if not self.has_trigger(stored) or replay(folder, self.fixed) != 0:
+            return False
+        # With a base, a finding is either of the bad build alone or between the two.
+        pairs = [self.bad, self.bad + self.fixed] if self.has_base else [self.bad]
+        return not self.must_recur or any(replay(folder, builds) == 1 for builds in pairs)
 
 
 def on(builds: list[Path]) -> list[Word]:
     return ["--build-a", builds[0], "--build-b", builds[-1]]
+
+
+def replay(folder: Path, builds: list[Path]) -> int:
+    process = start("replay", folder, *on(builds))
+    process.communicate()
+    return process.returncode
 
 
 def copy_new_findings(out: Path, copies: Path) -> list[Path]:
@@ -51,8 +66,10 @@ def copy_new_findings(out: Path, copies: Path) -> list[Path]:
     for folder in [path.parent for path in out.glob("[a-z]*/finding.json")]:
         try:
             new.append(shutil.copytree(folder, copies / folder.name))
-        except OSError:
+        except FileExistsError:
             continue
+        except OSError:
+            shutil.rmtree(copies / folder.name, ignore_errors=True)
     return new
 
 
@@ -77,12 +94,21 @@ def shrinks_to_the_bug(bug: Bug, folder: Path, work: Path) -> bool:
     return all(word in printed for word in bug.words) and any(map(bug.is_shown_by, shrunk))
 
 
+def has_its_title(bug: Bug, folder: Path, work: Path) -> bool:
+    findings = pplfuzz("shrink", folder, *on(bug.bad), "--out", work / "titled", "--json")["findings"]
+    titles = [finding.get("title", "") for finding in findings]
+    sys.stderr.write(f"{bug.name} is titled {titles}\n")
+    return any(all(re.search(pattern, title) for pattern in bug.title) for title in titles)
+
+
 def hunt(bug: Bug, seed: int, limit: int, options: list[Word], shrink: bool) -> float | None:
     """Seconds to the hit. With `shrink`, a hit counts only if its smallest case is still the bug."""
     with tempfile.TemporaryDirectory() as work:
         found = search(bug, seed, limit, options, Path(work))
         seconds: float = json.loads((found / "finding.json").read_text())["origin"]["seconds"] if found else limit + 1
         counts = found and seconds <= limit and (not shrink or shrinks_to_the_bug(bug, found, Path(work)))
+        counts = found and counts and (not bug.title or has_its_title(bug, found, Path(work)))
     outcome = f"{seconds:.1f} s" if counts else "missed" if seconds > limit else "shrank to something else"
-    print(bug.name, *options, f"seed {seed}: {outcome}", file=sys.stderr)
+    # One write, since hunts may end together.
+    sys.stderr.write(" ".join(map(str, [bug.name, *options, f"seed {seed}: {outcome}\n"])))
     return seconds if counts else None
