@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import alarms, bugs, recall, speed
+from . import alarms, audits, bugs, recall, speed
 
 
 def main() -> int:
@@ -35,6 +35,12 @@ def main() -> int:
     command.add_argument("--real", type=int, default=200, help="comparisons on SmolLM2 Q4_K_M")
     command.add_argument("--seed", type=int, default=1)
     command.add_argument("--planted", metavar="FAULT", help="run on a fault of tests/planted, which must fail")
+    command = commands.add_parser("audits", help="the audit's false alarms, coverage and cost")
+    command.add_argument("--side", default="builtin", help="a healthy build, with any flags")
+    command.add_argument("--seconds", type=int, default=60, help="of search on generated models")
+    command.add_argument("--seed", type=int, default=1)
+    parts = ["generated", "real", "cost"]
+    command.add_argument("--only", nargs="+", choices=parts, default=parts)
     command = commands.add_parser("soak", help="memory, open files and false alarms over a long campaign")
     command.add_argument("--minutes", type=int, default=30)
     command.add_argument("--jobs", type=int, default=1)
@@ -54,6 +60,8 @@ def main() -> int:
             return recall.measure(recall.Options(**vars(given)))
         case "alarms":
             return alarms.count(given.generated, given.real, given.seed, given.planted)
+        case "audits":
+            return audits.measure(given.side, given.seconds, given.seed, given.only)
         case "soak":
             return alarms.soak(given.minutes, given.jobs)
         case _:

@@ -1,4 +1,4 @@
-//! `audit` on the built-in llama.cpp. src/audit/tests.rs has made-up nodes.
+//! `audit`, the `kernels` relation and aiming, on the built-in llama.cpp. src/audit/tests.rs has made-up nodes.
 
 #![cfg(feature = "builtin")]
 
@@ -33,10 +33,32 @@ fn a_wrong_product_is_named_with_its_type_and_weight() {
 }
 
 #[test]
-fn what_can_check_nothing_is_not_clean() {
+fn an_operation_that_the_run_lacks_is_refused_with_those_that_it_has() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("mamba2", "f32");
     sandbox.run(&format!("audit -m {model} --op ROPE")).refuses(&["ROPE", "SSM_CONV"]);
-    sandbox.run(&format!("audit -m {model} --op SSM_SCAN")).exits(125);
+    sandbox.run(&format!("audit -m {model} --op SSM_SCAN")).exits(0);
     sandbox.run("audit").refuses(&["-m is missing"]);
+}
+
+#[test]
+fn an_aimed_search_stays_on_the_models_that_reach_its_operation() {
+    let sandbox = Sandbox::new();
+    let line = "fuzz --op ssm_scan --type q8_0 --set width=64 --vary kernels,ubatch --max-tokens 16 --runs 30";
+    let coverage = &sandbox.run(&format!("{line} --seed 1 -j 1 --json")).exits(0).json()["coverage"];
+    let names = |part: &str| Vec::from_iter(coverage[part].as_object().unwrap().keys().cloned());
+    assert_eq!(names("weights"), ["q8_0"]);
+    assert!(names("families").contains(&"mamba2".into()) && !names("families").contains(&"llama".into()), "{coverage}");
+    assert!(coverage["nodes"]["checked"].as_u64().unwrap() > 200, "{coverage}");
+}
+
+#[test]
+fn an_aim_that_nothing_reaches_is_refused_with_what_can_be_reached() {
+    let sandbox = Sandbox::new();
+    sandbox.run("fuzz --op CONV_2D").refuses(&["CONV_2D", "MUL_MAT_ID", "RWKV_WKV7"]);
+    sandbox.run("fuzz --op FLASH_ATTN_EXT --family llama -- -fa off").refuses(&["FLASH_ATTN_EXT", "SOFT_MAX"]);
+    sandbox.run("fuzz --type q4_k --set width=96").refuses(&["q4_k", "256"]);
+    for (aim, listed) in [("--type q4_9", "q4_k"), ("--set girth=3", "head_size")] {
+        assert!(sandbox.run(&format!("fuzz {aim}")).exits(2).stderr.contains(listed), "{aim}");
+    }
 }

@@ -1,12 +1,16 @@
 //! A tensor's values, wherever its bytes lie.
 
+use std::borrow::Cow;
+
+use bytemuck::{Pod, pod_read_unaligned};
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::model::TensorType;
 
 /// A row's place in the three outer dimensions.
 pub type RowIndex = [usize; 3];
-type Read<'a> = dyn Fn(usize, usize) -> Vec<u8> + 'a;
+type Read<'a> = dyn Fn(usize, usize) -> Cow<'a, [u8]> + 'a;
 type Dequantize<'a> = dyn Fn(&[u8], &mut [f32]) + 'a;
 
 pub struct Array<'a> {
@@ -14,8 +18,8 @@ pub struct Array<'a> {
     pub shape: [usize; 4],
     /// In bytes.
     pub strides: [usize; 4],
-    /// Set for a weight, whose values never change.
-    pub weight: Option<String>,
+    /// A name for a weight, whose values never change.
+    pub weight: Option<u64>,
     /// From an offset and a length to those bytes.
     pub read: Box<Read<'a>>,
     pub dequantize: Box<Dequantize<'a>>,
@@ -31,25 +35,54 @@ impl Array<'_> {
         [row % first, row / first % second, row / first / second]
     }
 
-    /// Where it has fewer rows than `index` asks for, they repeat.
+    pub fn row_at(&self, [first, second, third]: RowIndex) -> usize {
+        first + self.shape[1] * (second + self.shape[2] * third)
+    }
+
+    /// In bytes. Where it has fewer rows than `index` asks for, they repeat.
+    pub fn start_of(&self, index: RowIndex) -> usize {
+        let along = |axis: usize| match (index[axis], self.shape[axis + 1]) {
+            (place, length) if place < length => place,
+            (place, length) => place % length,
+        };
+        (0..3).map(|axis| along(axis) * self.strides[axis + 1]).sum()
+    }
+
     pub fn row(&self, index: RowIndex) -> Vec<f64> {
-        let start = (0..3).map(|axis| index[axis] % self.shape[axis + 1] * self.strides[axis + 1]).sum();
-        let (length, width) = (self.shape[0], self.stored_as.bytes as usize);
-        let bytes = (self.read)(start, (length / self.stored_as.block as usize - 1) * self.strides[0] + width);
-        if self.stored_as.block > 1 {
-            let mut values = vec![0.0; length];
-            (self.dequantize)(&bytes, &mut values);
-            return values.into_iter().map(f64::from).collect();
+        self.run_of(self.start_of(index), self.shape[0])
+    }
+
+    /// Values by their place in memory, for a tensor without gaps whose shape says little.
+    pub fn flat(&self, first: usize, length: usize) -> Vec<f64> {
+        self.run_of(first * self.strides[0], length)
+    }
+
+    /// `count` rows of one plane, end to end.
+    pub fn rows_from(&self, [first, second, third]: RowIndex, count: usize) -> Vec<f64> {
+        match self.strides[1] == self.shape[0] / self.stored_as.block as usize * self.strides[0] {
+            true => self.run_of(self.start_of([first, second, third]), count * self.shape[0]),
+            false => (first..first + count).map(|row| self.row([row, second, third])).collect::<Vec<_>>().concat(),
         }
-        let items = (0..length).map(|column| &bytes[column * self.strides[0]..][..width]);
-        match self.stored_as {
-            TensorType::F16 => items.map(|item| f16::from_bits(bytemuck::pod_read_unaligned(item)).to_f64()).collect(),
-            TensorType::BF16 => {
-                items.map(|item| bf16::from_bits(bytemuck::pod_read_unaligned(item)).to_f64()).collect()
+    }
+
+    fn run_of(&self, start: usize, length: usize) -> Vec<f64> {
+        let (stride, width) = (self.strides[0], self.stored_as.bytes as usize);
+        let bytes = (self.read)(start, (length / self.stored_as.block as usize - 1) * stride + width);
+        match self.stored_as.id {
+            _ if self.stored_as.block > 1 => {
+                let mut values = vec![0.0; length];
+                (self.dequantize)(&bytes, &mut values);
+                values.into_iter().map(f64::from).collect()
             }
-            TensorType::I32 => items.map(|item| bytemuck::pod_read_unaligned::<i32>(item).into()).collect(),
-            TensorType::I64 => items.map(|item| bytemuck::pod_read_unaligned::<i64>(item) as f64).collect(),
-            _ => items.map(|item| bytemuck::pod_read_unaligned::<f32>(item).into()).collect(),
+            id if id == TensorType::F16.id => {
+                let mut values = vec![0.0; length];
+                items(&bytes, stride, f16::from_bits).convert_to_f32_slice(&mut values);
+                values.into_iter().map(f64::from).collect()
+            }
+            id if id == TensorType::BF16.id => items(&bytes, stride, |bits| bf16::from_bits(bits).to_f32().into()),
+            id if id == TensorType::I32.id => items::<i32, _>(&bytes, stride, f64::from),
+            id if id == TensorType::I64.id => items(&bytes, stride, |item: i64| item as f64),
+            _ => items::<f32, _>(&bytes, stride, f64::from),
         }
     }
 
@@ -57,5 +90,14 @@ impl Array<'_> {
     pub fn is_readable(stored_as: TensorType) -> bool {
         use TensorType as T;
         stored_as.block > 1 || [T::F32, T::F16, T::BF16, T::I32, T::I64].contains(&stored_as)
+    }
+}
+
+fn items<T: Pod, V>(bytes: &[u8], stride: usize, value: impl Fn(T) -> V) -> Vec<V> {
+    let value = |item: &[u8]| value(pod_read_unaligned(&item[..size_of::<T>()]));
+    // A constant stride lets it vectorise.
+    match stride == size_of::<T>() {
+        true => bytes.chunks_exact(size_of::<T>()).map(value).collect(),
+        false => bytes.chunks(stride).map(value).collect(),
     }
 }

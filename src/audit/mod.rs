@@ -2,17 +2,23 @@
 
 mod array;
 mod attention;
+mod checker;
+mod choice;
+mod declarations;
+mod export;
 mod product;
+mod recurrent;
+mod reference;
+mod rounding;
 mod rows;
 #[cfg(test)]
 mod tests;
 
 pub use array::Array;
-use array::RowIndex;
-pub use product::Projections;
+pub use checker::{Checker, Deviation};
+pub use reference::{Reference, has_reference};
 
 use crate::case::fingerprint;
-use crate::model::TensorType;
 
 /// Half the gap between 1 and the next number of each type.
 const F32_UNIT: f64 = 1.0 / (1 << 24) as f64;
@@ -20,9 +26,8 @@ const F16_UNIT: f64 = 1.0 / (1 << 11) as f64;
 const BF16_UNIT: f64 = 1.0 / (1 << 8) as f64;
 /// The gap between the smallest numbers of F16.
 const F16_STEP: f64 = 1.0 / (1 << 24) as f64;
-/// Below this, F32 results may be flushed to zero.
-const NEGLIGIBLE: f64 = 1e-30;
-const SAMPLED_ROWS: usize = 12;
+/// A few roundings, and a library's or a vector unit's exponential.
+const FUNCTION_SLACK: f64 = 256.0 * F32_UNIT;
 
 /// One computed node of a graph.
 pub struct Node<'a> {
@@ -46,12 +51,18 @@ struct Exact {
     slack: f64,
 }
 
-/// The value of a node that is furthest over, or nearest to, its limit.
-#[derive(Clone, Copy, Debug)]
-pub struct Deviation {
-    pub error: f64,
-    pub limit: f64,
-    pub rounding: &'static str,
+impl Exact {
+    fn copied(value: f64) -> Exact {
+        Exact { value, size: value.abs(), slack: 0.0 }
+    }
+
+    fn near(value: f64, size: f64) -> Exact {
+        Exact { value, size, slack: size * FUNCTION_SLACK }
+    }
+
+    fn relative(value: f64) -> Exact {
+        Exact::near(value, value.abs())
+    }
 }
 
 impl Node<'_> {
@@ -61,66 +72,17 @@ impl Node<'_> {
 
     /// The first, the last, both sides of a tile's edge, and some anywhere.
     fn sample(&self, count: usize, most: usize) -> Vec<usize> {
+        if count <= most {
+            return (0..count).collect();
+        }
         let draw = |salt: usize| fingerprint(&(self.seed, count, salt)) as usize;
         let tile = 4 << (draw(0) % 6);
-        let edge = draw(1) % count.max(1) / tile * tile;
-        let chosen = [0, count.saturating_sub(1), edge, edge.saturating_sub(1)].into_iter();
-        if count <= most {
-            (0..count).collect()
-        } else {
-            chosen.chain((4..most).map(|salt| draw(salt) % count)).collect()
-        }
-    }
-
-    /// Holds some rows of the output against `exact`.
-    fn check_rows(&self, exact: impl Fn(RowIndex) -> Option<Vec<Exact>>) -> Option<Deviation> {
-        let rows = self.sample(self.output.rows(), SAMPLED_ROWS).into_iter().map(|row| self.output.index_of(row));
-        rows.map(|index| Some(self.compare(&self.output.row(index), &exact(index)?)))
-            .try_fold(Deviation::NONE, |worst, row| Some(worst.worse(row?)))
-    }
-
-    /// Allows for the type that the output is stored in.
-    fn compare(&self, computed: &[f64], exact: &[Exact]) -> Deviation {
-        let stored_as = self.output.stored_as;
-        let blocks = computed.chunks(stored_as.block as usize).zip(exact.chunks(stored_as.block as usize));
-        let deviations = blocks.flat_map(|(computed, exact)| {
-            let largest = exact.iter().map(|it| it.value.abs()).fold(0.0, f64::max);
-            let storing = match stored_as {
-                TensorType::F16 => 2.0 * F16_UNIT * largest + F16_STEP,
-                TensorType::BF16 => 2.0 * BF16_UNIT * largest,
-                // One step of its grid, which need not be even or reach both ends, and whose scale is an F16.
-                _ if stored_as.block > 1 => largest / f64::from(1 << (stored_as.bits - 2)) + 256.0 * F16_STEP,
-                _ => 0.0,
-            };
-            let widened =
-                move |exact: &Exact| Exact { slack: exact.slack + storing, size: exact.size.max(largest), ..*exact };
-            computed.iter().zip(exact).map(move |(computed, exact)| widened(exact).deviation(*computed))
-        });
-        deviations.fold(Deviation::NONE, Deviation::worse)
-    }
-}
-
-impl Exact {
-    fn deviation(self, computed: f64) -> Deviation {
-        // What is infinite or NaN in exact arithmetic is the fault of an earlier node.
-        if computed == self.value || !(self.value as f32).is_finite() || !self.slack.is_finite() {
-            return Deviation::NONE;
-        }
-        let size = self.size + NEGLIGIBLE;
-        let error = ((computed - self.value).abs() / size).min(f64::from(f32::MAX));
-        Deviation { error, limit: (self.slack + NEGLIGIBLE) / size, ..Deviation::NONE }
-    }
-}
-
-impl Deviation {
-    const NONE: Deviation = Deviation { error: 0.0, limit: F32_UNIT, rounding: "f32" };
-
-    pub fn excess(self) -> f64 {
-        self.error / self.limit
-    }
-
-    fn worse(self, other: Deviation) -> Deviation {
-        if other.excess() > self.excess() { other } else { self }
+        let edge = draw(1) % count / tile * tile;
+        let chosen = [0, count - 1, edge, edge.saturating_sub(1)].into_iter();
+        let mut chosen: Vec<usize> = chosen.chain((4..most).map(|salt| draw(salt) % count)).collect();
+        chosen.sort_unstable();
+        chosen.dedup();
+        chosen
     }
 }
 
@@ -129,16 +91,19 @@ fn sum_slack(terms: usize) -> f64 {
     F32_UNIT * (32.0 + 4.0 * (terms as f64).sqrt())
 }
 
-/// `None` for an operation, or a form of one, that has no declaration.
-pub fn check(node: &Node, projections: &mut Projections) -> Option<Deviation> {
-    match node.operation {
-        "MUL_MAT" | "MUL_MAT_ID" => product::check(node, projections),
-        "FLASH_ATTN_EXT" => {
-            node.check_rows(|row| attention::flash(node, row)).map(|it| Deviation { rounding: "bounded", ..it })
+/// The largest size among the values, of which NaN has none.
+fn largest(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |most, value| if value.abs() > most { value.abs() } else { most })
+}
+
+/// In lanes, so that it vectorises.
+fn sum_of_products(one: &[f64], other: &[f64]) -> f64 {
+    let ((blocks, rest), (other_blocks, other_rest)) = (one.as_chunks::<8>(), other.as_chunks::<8>());
+    let mut lanes = [0.0; 8];
+    for (one, other) in blocks.iter().zip(other_blocks) {
+        for lane in 0..8 {
+            lanes[lane] += one[lane] * other[lane];
         }
-        "SOFT_MAX" => node.check_rows(|row| attention::soft_max(node, row)),
-        "ROPE" => node.check_rows(|row| attention::rope(node, row)),
-        "SET_ROWS" => rows::set_rows(node),
-        _ => node.check_rows(|row| rows::exact(node, row)),
     }
+    rest.iter().zip(other_rest).map(|(one, other)| one * other).chain(lanes).sum()
 }

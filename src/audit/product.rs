@@ -1,191 +1,173 @@
-//! Matrix products, under each way in which a backend may round the activations.
+//! Matrix products. Every token's outputs are checked as one sum with random signs, and some of them alone.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use half::{bf16, f16};
-
-use super::{Array, Deviation, Exact, F16_STEP, F16_UNIT, Node, sum_slack};
+use super::rounding::{ALLOWS_FOUR_BITS, OFFSET_BLOCK, ROUNDINGS, Rounded, Rounding};
+use super::{Array, Checker, Deviation, Exact, F16_UNIT, Node, largest, sum_of_products, sum_slack};
 use crate::case::fingerprint;
-use crate::model::TensorType;
 
 const SAMPLED_TOKENS: usize = 8;
 const SAMPLED_WEIGHT_ROWS: usize = 8;
-/// A value this near to halfway between two steps may go to either.
-const TIE: f64 = 1e-4;
+/// A thorough check takes whole tokens for about this many multiplications, and this many of the wrong ones beside.
+const THOROUGH_PRODUCTS: usize = 1 << 27;
+const THOROUGH_WRONG_TOKENS: usize = 32;
+/// Rows are read in pieces of about this many values.
+const PIECE_VALUES: usize = 1 << 13;
+/// A sum with random signs stays within this many times the root of its squares.
+const DEVIATIONS: f64 = 7.0;
 
-/// A row of weights, or a sum of all rows with random signs. The sum stands for every output of a token at once.
+/// A row of weights, or a sum of all rows with random signs.
 struct Weights {
     values: Vec<f64>,
     /// Errors with random signs add up as squares.
     sizes: Vec<f64>,
+    /// A bound on the offset of each quantized block, where a rounding asks for it.
+    offsets: Vec<f64>,
 }
 
-/// The sum of each matrix that has been met, by its weight's name, shape and place.
+/// A matrix's place among the planes of its tensor, which is its expert where there are any.
+type Plane = [usize; 2];
+
 #[derive(Default)]
-pub struct Projections(HashMap<(String, [usize; 4], [usize; 2]), Rc<Weights>>);
-
-/// A token's activations, as a kernel sees them.
-struct Rounded {
-    values: Vec<f64>,
-    /// How far each may be from that.
-    doubts: Vec<f64>,
+pub struct Projections {
+    of_weights: HashMap<(Option<u64>, [usize; 4], Plane, bool), Rc<Weights>>,
+    signs: Vec<f64>,
 }
 
-struct Rounding {
-    name: &'static str,
-    applies: fn(TensorType, &Node) -> bool,
-    round: fn(&[f64]) -> Rounded,
-    /// The relative slack beyond that of a sum in F32.
-    slack: f64,
-}
-
-const ROUNDINGS: &[Rounding] = &[
-    Rounding { name: "f32", applies: |_, _| true, round: |x| each(x, |x| x), slack: 0.0 },
-    Rounding { name: "f16", applies: |weights, _| weights == TensorType::F16, round: |x| each(x, to_f16), slack: 0.0 },
-    Rounding {
-        name: "bf16",
-        applies: |weights, _| weights == TensorType::BF16,
-        round: |x| each(x, |x| bf16::from_f64(x).to_f64()),
-        slack: 0.0,
-    },
-    Rounding {
-        name: "q8_0",
-        applies: |weights, _| weights.block > 1,
-        round: |x| eight_bits(x, 32, to_f16),
-        slack: 0.0,
-    },
-    Rounding {
-        name: "q8_k",
-        applies: |weights, _| weights.block == 256,
-        round: |x| eight_bits(x, 256, |scale| scale),
-        slack: 0.0,
-    },
-    // The weights' offset is multiplied by a block's sum, which is kept in F16.
-    Rounding {
-        name: "q8_1",
-        applies: |weights, _| [TensorType::Q4_1, TensorType::Q5_1].contains(&weights),
-        round: |x| eight_bits(x, 32, to_f16),
-        slack: 2.0 * F16_UNIT,
-    },
-    // TF32 has as many bits, and a sum in F16 is as near as its largest partial sum allows.
-    Rounding {
-        name: "16-bit sums",
-        applies: |_, node| node.is_coarse,
-        round: |x| Rounded { values: x.to_vec(), doubts: vec![F16_STEP; x.len()] },
-        slack: 8.0 * F16_UNIT,
-    },
-    Rounding {
-        name: "any 8 bits",
-        applies: |weights, node| node.is_coarse && weights != TensorType::F32 && weights != TensorType::F16,
-        round: any_eight_bits,
-        slack: 0.0,
-    },
-];
-
-fn to_f16(value: f64) -> f64 {
-    f16::from_f64(value).to_f64()
-}
-
-fn each(activations: &[f64], round: impl Fn(f64) -> f64) -> Rounded {
-    Rounded { values: activations.iter().copied().map(round).collect(), doubts: vec![0.0; activations.len()] }
-}
-
-fn step_of(block: &[f64]) -> f64 {
-    (block.iter().map(|value| value.abs()).fold(0.0, f64::max) as f32 / 127.0).into()
-}
-
-fn eight_bits(activations: &[f64], block: usize, stored: fn(f64) -> f64) -> Rounded {
-    let (values, doubts) = (activations.chunks(block))
-        .flat_map(|block| {
-            let step = step_of(block);
-            let scale = stored(step);
-            block.iter().map(move |value| {
-                let steps = if step > 0.0 { value / step } else { 0.0 };
-                let is_tie = (steps.abs().fract() - 0.5).abs() < TIE;
-                (steps.round() * scale, if is_tie { scale } else { 0.0 })
-            })
-        })
-        .unzip();
-    Rounded { values, doubts }
-}
-
-fn any_eight_bits(activations: &[f64]) -> Rounded {
-    let doubts = activations.chunks(32).flat_map(|block| std::iter::repeat_n(step_of(block) + F16_STEP, block.len()));
-    Rounded { values: activations.to_vec(), doubts: doubts.collect() }
-}
-
-fn sign(row: usize) -> f64 {
-    if fingerprint(&row) & 1 == 0 { 1.0 } else { -1.0 }
+/// An offset is one of the values that its block can hold, and near to one that it does.
+fn offsets_of(row: &[f64]) -> impl Iterator<Item = f64> {
+    row.chunks(2 * OFFSET_BLOCK).flat_map(|block| [2.0 * largest(block); 2])
 }
 
 impl Weights {
-    fn of_row(matrix: &Array, row: usize, [second, third]: [usize; 2]) -> Weights {
-        let values = matrix.row([row, second, third]);
-        Weights { sizes: values.iter().map(|value| value.abs()).collect(), values }
+    fn of_row(values: Vec<f64>, has_offsets: bool) -> Weights {
+        let offsets = if has_offsets { offsets_of(&values).collect() } else { Vec::new() };
+        Weights { sizes: values.iter().map(|value| value.abs()).collect(), values, offsets }
     }
 
-    fn of_all_rows(matrix: &Array, [second, third]: [usize; 2]) -> Weights {
-        let (mut values, mut squares) = (vec![0.0; matrix.shape[0]], vec![0.0; matrix.shape[0]]);
-        for row in 0..matrix.shape[1] {
-            let sign = sign(row);
-            for ((sum, square), value) in values.iter_mut().zip(&mut squares).zip(matrix.row([row, second, third])) {
-                *sum += sign * value;
-                *square += value * value;
+    fn of_all_rows(matrix: &Array, [second, third]: Plane, signs: &[f64], has_offsets: bool) -> Weights {
+        let [length, rows, ..] = matrix.shape;
+        let (mut values, mut squares) = (vec![0.0; length], vec![0.0; length]);
+        let mut offsets = vec![0.0; if has_offsets { length / OFFSET_BLOCK } else { 0 }];
+        let piece = PIECE_VALUES.div_ceil(length);
+        for first in (0..rows).step_by(piece) {
+            let read = matrix.rows_from([first, second, third], piece.min(rows - first));
+            for (row, sign) in read.chunks(length).zip(&signs[first..]) {
+                for ((sum, square), value) in values.iter_mut().zip(&mut squares).zip(row) {
+                    *sum += sign * value;
+                    *square += value * value;
+                }
+                offsets.iter_mut().zip(offsets_of(row)).for_each(|(square, offset)| *square += offset * offset);
             }
         }
-        Weights { values, sizes: squares.into_iter().map(f64::sqrt).collect() }
+        let offsets = offsets.into_iter().map(|square| DEVIATIONS / 2.0 * square.sqrt()).collect();
+        let sizes = squares.into_iter().zip(&values).map(|(square, sum)| square.sqrt().max(sum.abs())).collect();
+        Weights { values, sizes, offsets }
     }
 
-    fn times(&self, rounded: &Rounded, slack: f64) -> Exact {
-        let (mut value, mut size, mut doubt) = (0.0, 0.0, 0.0);
-        for ((weight, weight_size), (x, x_doubt)) in
-            self.values.iter().zip(&self.sizes).zip(rounded.values.iter().zip(&rounded.doubts))
-        {
-            value += weight * x;
-            size += weight_size * x.abs();
-            doubt += weight_size.max(weight.abs()) * x_doubt;
-        }
-        Exact { value, size, slack: doubt + size * (slack + sum_slack(self.values.len())) }
+    /// `drift` is the share of the value that a long sum may lose.
+    fn times(&self, rounded: &Rounded, slack: f64, drift: f64) -> Exact {
+        let (value, size) =
+            (sum_of_products(&self.values, &rounded.values), sum_of_products(&self.sizes, &rounded.sizes));
+        let scattered: f64 = self.sizes.iter().zip(&rounded.scatter).map(|(size, step)| (size * step).powi(2)).sum();
+        let along =
+            |sizes: &[f64], doubts: &[f64]| if doubts.is_empty() { 0.0 } else { sum_of_products(sizes, doubts) };
+        let doubt = along(&self.sizes, &rounded.doubts) + along(&self.offsets, &rounded.residues) + scattered.sqrt();
+        Exact { value, size, slack: doubt + size * (slack + sum_slack(self.values.len())) + drift * value.abs() }
     }
 }
 
-pub fn check(node: &Node, Projections(of_weights): &mut Projections) -> Option<Deviation> {
-    let [matrix, activations, rest @ ..] = &node.inputs[..] else { return None };
-    let (mut of_this_node, mut worst) = (HashMap::new(), Deviation::NONE);
-    let mut roundings: Vec<&Rounding> = ROUNDINGS.iter().filter(|it| (it.applies)(matrix.stored_as, node)).collect();
-    let sampled = node.sample(node.output.rows(), SAMPLED_TOKENS);
-    for token in 0..node.output.rows() {
+struct Product<'a, 'b> {
+    node: &'a Node<'b>,
+    matrix: &'a Array<'b>,
+    /// The one that explained the last token comes first.
+    roundings: Vec<&'static Rounding>,
+    has_offsets: bool,
+}
+
+impl Product<'_, '_> {
+    fn weight_row(&self, row: usize, [second, third]: Plane) -> Weights {
+        Weights::of_row(self.matrix.row([row, second, third]), self.has_offsets)
+    }
+
+    fn exact(&self, weights: &Weights, rounding: &Rounding, rounded: &Rounded) -> Exact {
+        // Attention adds many like terms, and a running sum in F16 stops taking them in.
+        let is_long_sum = self.node.is_coarse && rounding.slack > 0.0 && self.matrix.weight.is_none();
+        let drift = if is_long_sum { F16_UNIT * weights.values.len() as f64 / 8.0 } else { 0.0 };
+        weights.times(rounded, rounding.slack, drift)
+    }
+
+    /// Under the first rounding that explains the values. If none does, under the nearest.
+    fn nearest(&mut self, activations: &[f64], pairs: &[(&Weights, f64)]) -> Option<Deviation> {
+        let mut tried = Vec::new();
+        for (place, rounding) in self.roundings.iter().enumerate() {
+            let rounded = rounding.round(activations);
+            let each = pairs.iter().map(|(weights, value)| self.exact(weights, rounding, &rounded).deviation(*value));
+            let deviation = Deviation { rounding: rounding.name, ..each.fold(Deviation::default(), Deviation::worse) };
+            if deviation.excess() <= 1.0 {
+                self.roundings[..=place].rotate_right(1);
+                return Some(deviation);
+            }
+            tried.push(deviation);
+        }
+        tried.into_iter().min_by(|one, other| one.excess().total_cmp(&other.excess()))
+    }
+
+    /// A token's outputs, each with room for all roundings, since a mended kernel may take another.
+    fn whole_token(&self, activations: &[f64], plane: Plane) -> Vec<Exact> {
+        let all: Vec<(&Rounding, Rounded)> = self.roundings.iter().map(|it| (*it, it.round(activations))).collect();
+        let of_row = |row: usize| {
+            let weights = self.weight_row(row, plane);
+            let each = all.iter().map(|(rounding, rounded)| self.exact(&weights, rounding, rounded));
+            let (least, most, size) = each.fold((f64::INFINITY, f64::NEG_INFINITY, 0.0), |(least, most, _), it| {
+                (least.min(it.value - it.slack), most.max(it.value + it.slack), it.size)
+            });
+            Exact { value: least.midpoint(most), size, slack: (most - least) / 2.0 }
+        };
+        (0..self.matrix.shape[1]).map(of_row).collect()
+    }
+}
+
+pub fn check(node: &Node, checker: &mut Checker) -> Option<()> {
+    let [matrix, activations, experts @ ..] = &node.inputs[..] else { return None };
+    // Four bits leave too little of an activation to hold a product to.
+    (!node.is_coarse || node.parameters[3] != ALLOWS_FOUR_BITS).then_some(())?;
+    let roundings = ROUNDINGS.iter().filter(|it| (it.applies)(matrix.stored_as, node)).collect();
+    let mut product = Product { node, matrix, roundings, has_offsets: node.is_coarse && matrix.stored_as.block > 1 };
+    let ([length, rows, ..], tokens) = (matrix.shape, node.output.rows());
+    let signs = &mut checker.projections.signs;
+    signs.extend((signs.len()..rows).map(|row| if fingerprint(&row) & 1 == 0 { 1.0 } else { -1.0 }));
+
+    let (sampled_tokens, sampled_rows) = (node.sample(tokens, SAMPLED_TOKENS), node.sample(rows, SAMPLED_WEIGHT_ROWS));
+    let (mut of_this_node, mut last_rows) = (HashMap::new(), None::<(Plane, Vec<Weights>)>);
+    let (thorough_step, mut wrong_tokens) = ((tokens * rows * length.max(128)).div_ceil(THOROUGH_PRODUCTS), 0);
+    for token in 0..tokens {
         let index @ [slot, second, third] = node.output.index_of(token);
-        let place = match rest.first() {
+        let plane = match experts.first() {
             Some(experts) => [experts.row([second, 0, 0])[slot] as usize, 0],
             None => [second * matrix.shape[2] / activations.shape[2], third * matrix.shape[3] / activations.shape[3]],
         };
-        let known = if matrix.weight.is_some() { &mut *of_weights } else { &mut of_this_node };
-        let key = (matrix.weight.clone().unwrap_or_default(), matrix.shape, place);
-        let projection = known.entry(key).or_insert_with(|| Rc::new(Weights::of_all_rows(matrix, place))).clone();
+        let Projections { of_weights, signs } = &mut checker.projections;
+        let known = if matrix.weight.is_some() { of_weights } else { &mut of_this_node };
+        let projection = known
+            .entry((matrix.weight, matrix.shape, plane, product.has_offsets))
+            .or_insert_with(|| Rc::new(Weights::of_all_rows(matrix, plane, signs, product.has_offsets)));
         let (computed, activations) = (node.output.row(index), activations.row(index));
-        let mut pairs = vec![(projection, computed.iter().enumerate().map(|(row, value)| sign(row) * value).sum())];
-        let rows =
-            if sampled.contains(&token) { node.sample(matrix.shape[1], SAMPLED_WEIGHT_ROWS) } else { Vec::new() };
-        pairs.extend(rows.into_iter().map(|row| (Rc::new(Weights::of_row(matrix, row, place)), computed[row])));
-        worst = worst.worse(nearest(&mut roundings, &activations, &pairs)?);
-    }
-    Some(worst)
-}
-
-/// Under the first rounding that explains the values, which is then tried first. If none does, under the nearest.
-fn nearest(roundings: &mut [&Rounding], activations: &[f64], pairs: &[(Rc<Weights>, f64)]) -> Option<Deviation> {
-    let mut tried = Vec::new();
-    for (place, rounding) in roundings.iter().enumerate() {
-        let (rounded, slack) = ((rounding.round)(activations), rounding.slack);
-        let deviations = pairs.iter().map(|(weights, computed)| weights.times(&rounded, slack).deviation(*computed));
-        let deviation = Deviation { rounding: rounding.name, ..deviations.fold(Deviation::NONE, Deviation::worse) };
-        if deviation.excess() <= 1.0 {
-            roundings[..=place].rotate_right(1);
-            return Some(deviation);
+        let mut pairs = vec![(&**projection, sum_of_products(&computed, &signs[..rows]))];
+        if sampled_tokens.contains(&token) {
+            last_rows.take_if(|(last, _)| *last != plane);
+            let read = || (plane, sampled_rows.iter().map(|row| product.weight_row(*row, plane)).collect());
+            let (_, weights) = last_rows.get_or_insert_with(read);
+            pairs.extend(weights.iter().zip(sampled_rows.iter().map(|row| computed[*row])));
         }
-        tried.push(deviation);
+        let deviation = product.nearest(&activations, &pairs)?;
+        checker.worst = checker.worst.worse(deviation);
+        let is_wrong = deviation.excess() > 1.0 && wrong_tokens < THOROUGH_WRONG_TOKENS;
+        wrong_tokens += usize::from(is_wrong);
+        if checker.values.is_some() && (is_wrong || token % thorough_step == 0) {
+            checker.keep(node, token * rows, &computed, product.whole_token(&activations, plane));
+        }
     }
-    tried.into_iter().min_by(|one, other| one.excess().total_cmp(&other.excess()))
+    Some(())
 }

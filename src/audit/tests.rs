@@ -1,6 +1,7 @@
 //! Made-up nodes, right and wrong. tests/audit.rs has real ones.
 
 use super::*;
+use crate::model::TensorType;
 
 fn array(shape: [usize; 2], values: Vec<f32>) -> Array<'static> {
     let bytes: Vec<u8> = bytemuck::cast_slice(&values).to_vec();
@@ -9,18 +10,21 @@ fn array(shape: [usize; 2], values: Vec<f32>) -> Array<'static> {
         shape: [shape[0], shape[1], 1, 1],
         strides: [4, 4 * shape[0], bytes.len(), bytes.len()],
         weight: None,
-        read: Box::new(move |start, length| bytes[start..][..length].to_vec()),
+        read: Box::new(move |start, length| bytes[start..][..length].to_vec().into()),
         dequantize: Box::new(|_, _| unreachable!()),
     }
 }
 
-fn excess(operation: &str, inputs: Vec<Array>, output: Array) -> Option<f64> {
-    let node = Node { operation, inputs, output, parameters: [0; 16], is_coarse: false, seed: 1 };
-    check(&node, &mut Projections::default()).map(Deviation::excess)
+fn node(operation: &'static str, inputs: Vec<Array<'static>>, output: Array<'static>) -> Node<'static> {
+    Node { operation, inputs, output, parameters: [0; 16], is_coarse: false, seed: 1 }
+}
+
+fn excess(operation: &'static str, inputs: Vec<Array<'static>>, output: Array<'static>) -> Option<f64> {
+    Checker::default().check(&node(operation, inputs, output)).map(Deviation::excess)
 }
 
 /// Of 300 rows of 256 weights with 70 tokens, after `spoil` has had each value with its row and token.
-fn excess_of_product(spoil: impl Fn(f32, usize, usize) -> f32) -> f64 {
+fn product(spoil: impl Fn(f32, usize, usize) -> f32) -> Node<'static> {
     let noise = |salt: u8, count: usize| {
         (0..count).map(|at| (fingerprint(&(salt, at)) % 2001) as f32 / 1000.0 - 1.0).collect::<Vec<_>>()
     };
@@ -28,7 +32,11 @@ fn excess_of_product(spoil: impl Fn(f32, usize, usize) -> f32) -> f64 {
     let dot =
         |at: usize| weights[at % 300 * 256..][..256].iter().zip(&tokens[at / 300 * 256..]).map(|(w, x)| w * x).sum();
     let output = (0..300 * 70).map(|at| spoil(dot(at), at % 300, at / 300)).collect();
-    excess("MUL_MAT", vec![array([256, 300], weights), array([256, 70], tokens)], array([300, 70], output)).unwrap()
+    node("MUL_MAT", vec![array([256, 300], weights), array([256, 70], tokens)], array([300, 70], output))
+}
+
+fn excess_of_product(spoil: impl Fn(f32, usize, usize) -> f32) -> f64 {
+    Checker::default().check(&product(spoil)).unwrap().excess()
 }
 
 #[test]
@@ -54,5 +62,56 @@ fn a_norm_is_held_to_its_formula_and_an_unknown_operation_to_nothing() {
         excess(operation, vec![array([2, 1], vec![3.0, 4.0])], array([2, 1], output.into()))
     };
     assert!(of("L2_NORM", [0.6, 0.8]).unwrap() < 1.0 && of("L2_NORM", [0.6, 0.801]).unwrap() > 1.0);
-    assert_eq!(of("ARGSORT", [0.0, 1.0]), None);
+    assert_eq!(of("CUMSUM", [3.0, 7.0]), None);
+}
+
+#[test]
+fn an_operation_with_a_parameter_that_its_declaration_does_not_know_is_not_held_to_it() {
+    let mut node = node("SQR", vec![array([1, 1], vec![3.0])], array([1, 1], vec![4.0]));
+    assert!(Checker::default().check(&node).unwrap().excess() > 1.0);
+    node.parameters[7] = 1;
+    assert!(Checker::default().check(&node).is_none());
+}
+
+#[test]
+fn equal_values_may_be_sorted_either_way_but_no_place_may_come_twice() {
+    let is_right = |operation, places: &[f32]| {
+        let (row, places) = (array([4, 1], vec![2.0, 1.0, 2.0, 0.0]), array([places.len(), 1], places.into()));
+        excess(operation, vec![row], places).unwrap() <= 1.0
+    };
+    assert!(is_right("ARGSORT", &[3.0, 1.0, 0.0, 2.0]) && is_right("ARGSORT", &[3.0, 1.0, 2.0, 0.0]));
+    assert!(!is_right("ARGSORT", &[3.0, 1.0, 2.0, 2.0]) && !is_right("ARGSORT", &[1.0, 3.0, 0.0, 2.0]));
+    assert!(is_right("TOP_K", &[2.0, 0.0]) && is_right("TOP_K", &[2.0]));
+    assert!(!is_right("TOP_K", &[0.0, 0.0]) && !is_right("TOP_K", &[0.0, 1.0]) && !is_right("TOP_K", &[9.0]));
+}
+
+#[test]
+fn a_recurrence_is_held_in_its_outputs_and_in_the_state_that_it_leaves() {
+    // One head of size 1 over two tokens: the state goes from 2 to 2 * 0.5 + 3 = 4, and then to 4 * 0.5 + 3 = 5.
+    let over_tokens = |value| Array { shape: [1, 1, 2, 1], strides: [4, 4, 4, 8], ..array([2, 1], vec![value; 2]) };
+    let of = |output: [f32; 3]| {
+        let mut inputs: Vec<Array> = [10.0, 0.5, 1.0, 3.0, 0.0, 0.0].map(over_tokens).into();
+        inputs.push(array([1, 1], vec![2.0]));
+        excess("RWKV_WKV7", inputs, array([1, 3], output.into())).unwrap()
+    };
+    assert_eq!(of([40.0, 50.0, 5.0]), 0.0);
+    assert!(of([40.0, 50.1, 5.0]) > 1.0 && of([40.0, 50.0, 5.01]) > 1.0);
+}
+
+#[test]
+fn an_operation_without_a_declaration_is_held_to_its_reference() {
+    let of = |last: f32| {
+        let node = node("CUMSUM", vec![array([2, 1], vec![3.0, 4.0])], array([2, 1], vec![3.0, last]));
+        Checker::default().compare(&node, &array([2, 1], vec![3.0, 7.0]), Reference::Cpu).excess()
+    };
+    assert!(of(7.000_001) < 0.01 && of(7.07) > 1.0 && of(f32::NAN) > 1.0);
+}
+
+#[test]
+fn an_export_says_where_the_wrong_values_lie() {
+    let spoil = |value, row, token| if row == 137 && (16..32).contains(&token) { value + 0.1 } else { value };
+    let node = product(spoil);
+    let mistakes = Checker::default().mistakes(&node, |checker| assert!(checker.check(&node).is_some())).unwrap();
+    assert_eq!((mistakes.map.wrong, mistakes.map.columns, mistakes.map.rows), (16, [137, 137], [16, 31]));
+    assert_eq!((mistakes.expected.len(), mistakes.expected[0].column), (300 * 70, 137));
 }

@@ -98,6 +98,11 @@ impl Case {
         Case { a: run.clone(), b: run.clone(), relation: Relation::Repeat, expect: Expect::Identical }
     }
 
+    /// A run against itself under the audit.
+    pub fn auditing(run: &Run) -> Case {
+        Case { relation: Relation::Kernels, expect: Relation::Kernels.expect(), ..Case::repeating(run) }
+    }
+
     /// Every run, preludes included.
     pub fn runs(&self) -> impl Iterator<Item = &Run> {
         self.a.in_order().chain(self.b.in_order())

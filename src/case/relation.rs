@@ -31,6 +31,8 @@ pub enum Needs {
     Device,
     TwoDevices,
     Preludes,
+    /// Side B is audited.
+    Tracing,
     /// Side B takes a route, and side A its reference.
     Routes,
 }
@@ -94,7 +96,7 @@ macro_rules! relations {
         static TABLE: &[RelationSpec] = {
             use Expect::{Close, Identical};
             use Knob::*;
-            use Needs::{Device, Preludes, TwoDevices};
+            use Needs::{Device, Preludes, Tracing, TwoDevices};
             use Together::{One, Several};
             &[$($spec),*]
         };
@@ -137,6 +139,8 @@ relations! {
     Restore "restore" = route("go on after saving and restoring the sequence's state");
     Interleave "interleave" = route("share each call with another sequence");
     Shift "shift" = route("decode at later positions, then shift back");
+    Kernels "kernels" =
+        relation(Close, &[], "each operation against exact arithmetic, on side B").needs(Tracing).weight(2.0);
 }
 
 impl Relation {

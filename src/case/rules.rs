@@ -109,6 +109,7 @@ pub fn align(case: &mut Case) -> bool {
             let side = case.b.side.clone();
             case.b.prelude.last_mut().into_iter().for_each(|run| run.side = side.clone());
         }
+        Relation::Kernels => case.a = Run { side: case.a.side.clone(), ..case.b.clone() },
         relation if relation.is_route() => case.a.route = case.b.route.reference(),
         _ => {}
     }

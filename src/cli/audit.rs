@@ -9,10 +9,10 @@ use serde_json::json;
 use super::sides::{self, SideArguments, Sides};
 use super::{Common, print};
 use crate::case::{Knob, Pattern, Run, Text, rules};
-use crate::compare::Harness;
+use crate::compare::{Harness, Which};
 use crate::error::{Error, Exit, Result, bad_input};
 use crate::generate::SEEDS;
-use crate::result::{Audit, Checked, FailureKind, Stage, Verdict};
+use crate::result::{Audit, Auditing, Checked, FailureKind, Stage, Verdict};
 use crate::store::printable;
 use crate::sys::terminal::{self, say};
 
@@ -70,7 +70,7 @@ pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result
     {
         bad_input!("{reason}");
     }
-    let (mut audit, failure) = match harness.audit(&run)? {
+    let (mut audit, failure) = match harness.audit(Which::A, &run, Auditing::Nodes)? {
         Ok(scores) if scores.rows.is_empty() => {
             bad_input!("the text has {} tokens, and a chunk needs {chunk}; lower -c", scores.tokens.len())
         }
@@ -94,24 +94,23 @@ pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result
 }
 
 fn keep_only(audit: &mut Audit, wanted: &[String]) -> Result<()> {
-    let met: BTreeSet<&str> =
-        audit.checked.keys().map(|(op, _)| op).chain(audit.unchecked.keys()).map(String::as_str).collect();
+    let met: BTreeSet<&str> = audit.operations().collect();
     if let Some(absent) = wanted.iter().find(|name| !met.contains(name.to_uppercase().as_str())) {
         bad_input!("this run has no operation {absent}; it has {}", Vec::from_iter(met).join(", "));
     }
     let is_wanted = |op: &str| wanted.is_empty() || wanted.iter().any(|name| name.eq_ignore_ascii_case(op));
-    audit.checked.retain(|(op, _), _| is_wanted(op));
+    audit.checked.retain(|worst| is_wanted(&worst.op));
     audit.unchecked.retain(|op, _| is_wanted(op));
     Ok(())
 }
 
 fn report(audit: Audit, failure: Option<Verdict>, as_json: bool) -> Exit {
-    let mut ops: Vec<Checked> = audit.checked.into_values().collect();
+    let mut ops: Vec<Checked> = audit.checked;
     ops.sort_by(|one, other| other.excess().total_cmp(&one.excess()));
     let (checked, unchecked): (u64, u64) = (ops.iter().map(|op| op.nodes).sum(), audit.unchecked.values().sum());
     let (verdict, exit) = match (failure, ops.first()) {
         (Some(verdict), _) => (verdict, Exit::Finding),
-        (_, Some(worst)) if worst.excess() > 1.0 => (Verdict::Wrong, Exit::Finding),
+        (_, Some(worst)) if worst.is_wrong() => (Verdict::Wrong, Exit::Finding),
         (_, Some(_)) => (Verdict::Rounding, Exit::Clean),
         (_, None) => (Verdict::Skipped, Exit::NothingCompared),
     };
@@ -123,7 +122,7 @@ fn report(audit: Audit, failure: Option<Verdict>, as_json: bool) -> Exit {
     }
     say!("{:<16}{:<8}{:>7}{:>9}{:>9}  {:<13}worst node", "operation", "type", "nodes", "error", "limit", "rounding");
     for worst @ Checked { op, element_type, nodes, error, limit, rounding, .. } in &ops {
-        let node = if worst.excess() > 1.0 {
+        let node = if worst.is_wrong() {
             format!("WRONG on {}: {}", worst.backend, worst.operands)
         } else {
             worst.name.clone()

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use clap::{Args, ValueEnum};
 
 use super::Common;
+use super::aim::AimArguments;
 use super::progress::{KeepArguments, Progress};
 use super::sides::{self, SideArguments, Sides};
 use crate::case::{Expect, Knob, Relation, Side, limits};
@@ -20,7 +21,7 @@ use crate::sys::terminal::{self, note};
 use crate::target::Build;
 use crate::triage::TriageOptions;
 
-const DEFAULT_TIME: Duration = Duration::from_secs(60);
+pub const DEFAULT_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -41,6 +42,8 @@ pub struct Arguments {
     /// Without -m, the model families to generate [default: all]
     #[arg(long, value_name = "FAMILY,...", value_delimiter = ',', conflicts_with = "model")]
     family: Vec<String>,
+    #[command(flatten)]
+    aim: AimArguments,
     /// Give some generated models activations that overflow FP16, which a backend that sums in FP16 turns into NaN
     #[arg(long, conflicts_with = "model")]
     large_activations: bool,
@@ -155,7 +158,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     };
     // Mutating kept cases finds bugs no sooner than fresh draws do, so it is left to those who bring a corpus to build on.
     let is_used = |part: &Guidance| !arguments.without.contains(part) && (*part != Guidance::Pool || corpus.is_some());
-    let search = Search {
+    let mut search = Search {
         families: families().into_iter().filter(chosen).map(String::from).collect(),
         jobs: arguments
             .jobs
@@ -170,7 +173,10 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         models,
         texts,
         corpus,
+        aim: Default::default(),
+        reach: None,
     };
+    arguments.aim.apply(&mut search, &builds, start)?;
 
     let mut progress =
         Progress::new(&options, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;

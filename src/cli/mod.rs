@@ -1,5 +1,6 @@
 //! The command line: one file a command, each of which parses, calls the library and prints.
 
+mod aim;
 mod audit;
 mod bisect;
 mod compare;

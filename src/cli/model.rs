@@ -69,7 +69,7 @@ struct New {
     large_activations: bool,
 }
 
-fn parse_dimension(setting: &str) -> Result<(Dimension, u32), String> {
+pub fn parse_dimension(setting: &str) -> Result<(Dimension, u32), String> {
     let (name, value) = setting.split_once('=').ok_or("write it like layers=3")?;
     let dimension = name.replace('-', "_").parse::<Dimension>().map_err(|error| error.to_string())?;
     Ok((dimension, value.parse().map_err(|_| format!("{dimension} needs a whole number"))?))

@@ -64,6 +64,10 @@ pub fn evidence(comparison: &Comparison) -> String {
             format!("{}`wrong` is above median {median:.1e} or worst {worst:.1e}", measured.unwrap_or_default()),
         );
     }
+    for (label, side) in [("audit of A", &comparison.a), ("audit of B", &comparison.b)] {
+        let right = side.audit.as_ref().map(|audit| format!("{} within rounding", counted(audit.checked, "node")));
+        side.wrong_node().map(ToString::to_string).or(right).into_iter().for_each(|said| row(label, said));
+    }
     if comparison.verdict == Verdict::Indistinguishable {
         row("remark", "the tool engine sees 16-bit log-probabilities, so the last bits may still differ".into());
     }

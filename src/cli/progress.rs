@@ -13,7 +13,6 @@ use super::print;
 use crate::case::{Relation, Side};
 use crate::error::{Error, Exit, IoContext, Result};
 use crate::generate::Length;
-use crate::model::WeightType;
 use crate::report::campaign::{self, CampaignPage, CoverageRow, Entry};
 use crate::result::{Finding, Status};
 use crate::search::{Search, Totals};
@@ -103,10 +102,10 @@ impl<'a> Progress<'a> {
     pub fn of_search(mut self, search: &'a Search, log: Option<&Path>) -> Result<Progress<'a>> {
         let zero = |name: &str| (name.to_owned(), 0);
         self.totals.relations.extend(search.space.relations.iter().map(|relation| zero(relation.name())));
-        self.totals.lengths.extend(search.space.lengths(false).into_iter().map(|length| zero(length.name())));
+        self.totals.lengths.extend(search.lengths().into_iter().map(|length| zero(length.name())));
         self.totals.families.extend(search.families.iter().map(|family| zero(family)));
         self.totals.weights.extend(
-            WeightType::ALL.iter().filter(|_| search.models.is_none()).map(|weights| zero(&weights.to_string())),
+            search.aim.types().iter().filter(|_| search.models.is_none()).map(|weights| zero(&weights.to_string())),
         );
         if let Some(path) = log {
             self.log = Some((path.to_owned(), Ok(BufWriter::new(File::create(path).cannot("write", path)?))));
@@ -205,6 +204,11 @@ impl<'a> Progress<'a> {
         }
         notes.extend(
             skipped.iter().map(|(reason, count)| format!("{} not compared: {reason}", print::counted(*count, "case"))),
+        );
+        let Totals { checked_nodes, unchecked_nodes, .. } = &self.totals;
+        notes.extend(
+            (*checked_nodes > 0)
+                .then(|| format!("{checked_nodes} graph nodes audited, and {unchecked_nodes} that couldn't be")),
         );
         let counts = [
             (*dropped, "generated model", "dropped, for overflowing on a plain text"),
@@ -312,6 +316,7 @@ impl<'a> Progress<'a> {
             "coverage": {
                 "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
                 "weights": totals.weights, "chunk_tokens": totals.lengths,
+                "nodes": { "checked": totals.checked_nodes, "unchecked": totals.unchecked_nodes },
             },
             "timing": {
                 "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),

@@ -1,4 +1,4 @@
-//! The extra runs that tell `rounding` from `wrong`: measuring the noise, and second opinions on mixtures of experts.
+//! The extra runs that tell `rounding` from `wrong`: measuring the noise, and second opinions.
 
 use super::{Harness, Kept, Mode, Which};
 use crate::case::{Case, Knob, Model, Run, Text, rules};
@@ -9,6 +9,8 @@ use crate::target::RunOptions;
 
 /// Rounding to the tool engine's 16-bit log-probabilities, in steps of 16 / 65535, gives a KL of under 1e-8.
 pub const TOOL_RESOLUTION: f64 = 5e-8;
+/// A difference this near the limit may be a fault that the noise of coarse weights hides.
+pub const SUSPICIOUS_EXCESS: f64 = 0.15;
 /// A flipped expert is a coincidence, and doesn't strike the same positions this many more times.
 const REROLLS: u64 = 3;
 /// KL goes with the square of the step, which is 16 times as large.
@@ -49,8 +51,9 @@ impl Harness {
                 Some("rounding tipped the choice of experts: it doesn't recur without that chance".into());
         }
         comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
+        let is_suspicious = explained && noise.excess(level) > SUSPICIOUS_EXCESS && comparison.b.audit.is_none();
         comparison.noise = Some(noise);
-        Ok(())
+        if is_suspicious { self.audit_sides(case, comparison) } else { Ok(()) }
     }
 
     fn sources(&self, case: &Case, positions: usize) -> Result<NoiseSources> {
@@ -101,7 +104,7 @@ impl Harness {
         if is_refused || rules::effective(changed, &facts) == rules::effective(run, &facts) {
             return Ok(None);
         }
-        let options = RunOptions { fresh_context: true, keep: kept.keep.clone() };
+        let options = RunOptions::fresh(kept.keep.clone());
         let other = self.run_keeping(which, changed, options)?.ok();
         other.map(|other| Ok(self.difference(kept, &other)?.level())).transpose()
     }

@@ -1,5 +1,6 @@
 //! One job's two engines, and the comparison of a case on them.
 
+mod audited;
 mod confirm;
 mod judge;
 mod plain;
@@ -12,6 +13,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use judge::SUSPICIOUS_EXCESS;
 use lru::LruCache;
 pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
@@ -20,8 +22,8 @@ use crate::case::{Case, Expect, Model, Relation, Run, limits, rules};
 use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::result::{
-    self, Comparison, Difference, Evidence, Failure, Finding, KeptRows, Position, RowDifference, Scores, SideResult,
-    Stage, Stop, Verdict, rows_that_fit,
+    self, Audit, Auditing, Comparison, Difference, Evidence, Failure, Finding, KeptRows, Position, RowDifference,
+    Scores, SideResult, Stage, Stop, Verdict, rows_that_fit,
 };
 use crate::sys::{Clock, host, interrupt};
 use crate::target::{Build, Engine, RunOptions, Setup, Timeout, tool};
@@ -143,7 +145,7 @@ impl Harness {
 
     /// One run in a fresh context, for its scores alone.
     pub fn run(&mut self, which: Which, run: &Run) -> Result<Result<Scores, Failure>> {
-        let options = RunOptions { fresh_context: true, keep: KeptRows::Nothing };
+        let options = RunOptions::fresh(KeptRows::Nothing);
         Ok(self.run_keeping(which, run, options)?.map(|kept| kept.scores))
     }
 
@@ -176,7 +178,8 @@ impl Harness {
         failed_a: Option<Failure>,
     ) -> Result<[Result<Kept, Failure>; 2]> {
         let fresh_context = mode != Mode::ReuseContext || case.relation == Relation::History;
-        let options = RunOptions { fresh_context, keep: keep.clone() };
+        let options = RunOptions { fresh_context, keep: keep.clone(), auditing: None };
+        let auditing = (case.relation == Relation::Kernels).then_some(Auditing::Nodes);
         let a = failed_a
             .map_or_else(|| self.run_keeping(Which::A, &case.a, options.clone()), |failure| Ok(Err(failure)))?;
         let b = match &a {
@@ -186,7 +189,7 @@ impl Harness {
             {
                 Err(failure.clone())
             }
-            _ => self.run_keeping(Which::B, &case.b, options)?,
+            _ => self.run_keeping(Which::B, &case.b, RunOptions { auditing, ..options })?,
         };
         Ok([a, b])
     }
@@ -204,6 +207,9 @@ impl Harness {
                     return Ok(Some(reason));
                 }
             }
+        }
+        if case.relation == Relation::Kernels && !self.builds[1].capabilities().tracing {
+            return Ok(Some("an audit needs the library engine".into()));
         }
         let (a, b) = (case.a.batching(), case.b.batching());
         Ok(((a.chunk, a.chunks) != (b.chunk, b.chunks)).then(|| "both sides need the same -c and --chunks".into()))
@@ -252,6 +258,12 @@ impl Harness {
         if comparison.a.non_finite.or(comparison.b.non_finite).is_some() {
             comparison.shared = finite(&a) == finite(&b);
             return Ok(Comparison { verdict: Verdict::NonFinite, difference: Some(difference), ..comparison });
+        }
+        if case.relation == Relation::Kernels && comparison.wrong_node().is_none() && difference.differing > 0 {
+            self.audit_fusion(case, &mut comparison)?;
+        }
+        if comparison.wrong_node().is_some() {
+            return Ok(Comparison { verdict: Verdict::Wrong, difference: Some(difference), ..comparison });
         }
         if difference.measured < difference.compared
             && let [Ok(again_a), Ok(again_b)] =
@@ -308,7 +320,8 @@ fn side_result(result: &Result<Kept, Failure>) -> SideResult {
     match result {
         Ok(Kept { scores, .. }) => {
             let non_finite = scores.rows.iter().position(|row| !row.finite).map(|row| Position::of_row(scores, row));
-            SideResult { summary: scores.summary(), failure: None, non_finite }
+            let audit = scores.audit.as_ref().map(Audit::summary);
+            SideResult { summary: scores.summary(), failure: None, non_finite, audit }
         }
         Err(failure) => SideResult { failure: Some(failure.clone()), ..SideResult::default() },
     }

@@ -24,7 +24,7 @@ impl Harness {
         if let Some(result) = self.plain_runs.get(&key) {
             return Ok(result.clone());
         }
-        let options = RunOptions { fresh_context: true, keep: KeptRows::Nothing };
+        let options = RunOptions::fresh(KeptRows::Nothing);
         let result = side_result(&self.run_keeping(which, &plainest(model, side), options)?);
         Ok(self.plain_runs.get_or_insert(key, || result).clone())
     }

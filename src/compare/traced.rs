@@ -3,7 +3,7 @@
 use super::{Harness, Kept, Which};
 use crate::case::{Case, Run};
 use crate::error::Result;
-use crate::result::{Difference, Failure, Graph, KeptRows, Scores, Stop};
+use crate::result::{Difference, Graph, KeptRows, Stop};
 use crate::target::RunOptions;
 
 pub struct TracedRuns {
@@ -24,14 +24,8 @@ impl Harness {
         Ok(Some(TracedRuns { graphs: [graph_a, graph_b], difference: self.difference(&a, &b)?, all_finite }))
     }
 
-    /// One run on side A's build, with the [audit](Scores::audit) of its nodes.
-    pub fn audit(&mut self, run: &Run) -> Result<Result<Scores, Failure>> {
-        let options = RunOptions { fresh_context: true, keep: KeptRows::Nothing };
-        Stop::settle(self.engine_for(Which::A, run).and_then(|engine| engine.audit(run, &options)))
-    }
-
     fn trace_one(&mut self, which: Which, run: &Run, from: u32) -> Result<Option<(Kept, Graph)>> {
-        let options = RunOptions { fresh_context: true, keep: KeptRows::Spread };
+        let options = RunOptions::fresh(KeptRows::Spread);
         let traced = Stop::settle(self.engine_for(which, run).and_then(|engine| engine.trace(run, &options, from)))?
             .ok()
             .flatten();

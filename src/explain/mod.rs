@@ -1,5 +1,6 @@
 //! What a fault needs, where it starts, and which side has it. docs/explaining.md describes each part.
 
+mod audit;
 mod bisect;
 mod culprit;
 mod edges;
@@ -16,6 +17,7 @@ use crate::compare::{Harness, Mode};
 use crate::error::Result;
 use crate::result::{Evidence, Explanation, Rate, Trace};
 use crate::sys::Deadline;
+pub use audit::operation;
 pub use bisect::{Bisection, State};
 use probe::Probe;
 pub use reference::reference;
@@ -26,15 +28,23 @@ const MAX_TRACE_TIME: Duration = Duration::from_secs(60);
 
 /// Starts nothing after the deadline, and returns what it has by then.
 pub fn explain(harness: &mut Harness, evidence: &Evidence, deadline: Deadline) -> Result<Explanation> {
-    let mut explanation = Explanation::default();
-    let mut probe = Probe::new(harness, evidence, deadline);
+    let mut explanation = Explanation { operation: operation(harness, evidence)?, ..Explanation::default() };
+    let mut probe = Probe::new(harness, evidence, deadline.clone());
     if !probe.calibrate()? {
         return Ok(explanation);
     }
     let [first, later] = flips::plan(&probe)?;
     explanation.flips = flips::run(&mut probe, first)?;
-    explanation.trace = tracing::trace(&mut probe)?;
-    explanation.odd_one_out = reference::odd_one_out(&mut probe)?;
+    // A wrong node says where the fault is, and needs no second side.
+    if evidence.comparison.wrong_node().is_none() {
+        explanation.trace = tracing::trace(&mut probe)?;
+        let by_reference = reference::odd_one_out(&mut probe)?;
+        let (by_audit, operation) =
+            deadline.enforce(|| audit::wrong_side(probe.harness, evidence))?.unwrap_or_default();
+        explanation.odd_one_out =
+            by_audit.into_iter().chain(by_reference).reduce(|one, other| format!("{one} {other}"));
+        explanation.operation = operation;
+    }
     explanation.edges = edges::find(&mut probe)?;
     explanation.flips.extend(flips::run(&mut probe, later)?);
     Ok(explanation)

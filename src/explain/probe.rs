@@ -170,6 +170,9 @@ fn read(fault: &Comparison, case: &Case, now: &Comparison) -> Answer {
         || (verdict.is_bad_logits() && (fault.verdict.is_bad_logits() || fault.verdict == Verdict::Rounding));
     match verdict {
         Verdict::Skipped => Answer::unknown(verdict, now.remark.as_deref().unwrap_or("it can't be run")),
+        _ if fault.wrong_node().is_some() && now.has_other_wrong_node(fault) => {
+            Answer::unknown(verdict, "it fails in another way")
+        }
         _ if is_alike && now.is_finding(case) => known(true),
         _ if now.shared => Answer::unknown(verdict, "both sides fail alike"),
         _ if verdict > Verdict::Rounding => Answer::unknown(verdict, "it fails in another way"),
@@ -190,6 +193,7 @@ fn is_drowned(fault: &Comparison, now: &Comparison) -> bool {
         return false;
     };
     fault.verdict == Verdict::Wrong
+        && fault.wrong_node().is_none()
         && noise.excess(before.level()) <= 1.0
         && after.worst_kl * CLEAR_DROP > before.worst_kl
 }

@@ -36,6 +36,7 @@ impl Testbed {
             gpus,
             max_sequences: 256,
             routes: true,
+            tracing: true,
             blas: false,
             two_builds: false,
             cores: 2,

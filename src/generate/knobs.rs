@@ -26,6 +26,13 @@ pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Knobs 
         let same = knobs.get(Knob::CacheK).map(String::from);
         knobs.put(Knob::CacheV, same.as_deref());
     }
+    if let Some(aimed) = space.cache_types.choose(random).filter(|_| random.random_bool(0.5)) {
+        [Knob::CacheK, Knob::CacheV].into_iter().for_each(|knob| knobs.put(knob, Some(aimed)));
+    }
+    // Repacking puts a type's plain kernels out of reach.
+    if wanted.relation == Relation::Kernels && random.random_ratio(1, 3) {
+        knobs.set(Knob::NoRepack, "on");
+    }
     // Such a model has no use for these caches, but llama.cpp may refuse a type all the same.
     if !wanted.facts.has_attention {
         knobs.unset(Knob::CacheK);

@@ -13,7 +13,7 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
     let (chunk, batch) = (batching.chunk, batching.batch);
     let at = numbers::boundary(1, chunk - 2, random);
     match wanted.relation {
-        Relation::Given | Relation::Repeat => {}
+        Relation::Given | Relation::Repeat | Relation::Kernels => {}
         Relation::History => case.b.prelude = vec![case.b.clone(); if random.random_ratio(1, 5) { 2 } else { 1 }],
         Relation::Future => (chunk >= 4).then_some(())?,
         Relation::Neighbour => (batching.busy_sequences() > 1).then_some(())?,

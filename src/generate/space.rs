@@ -17,6 +17,8 @@ pub struct Testbed {
     pub max_sequences: u32,
     /// Whether the engines take routes and preludes.
     pub routes: bool,
+    /// Whether the nodes of a run can be audited.
+    pub tracing: bool,
     pub blas: bool,
     pub two_builds: bool,
     pub cores: u32,
@@ -31,6 +33,7 @@ impl Testbed {
             gpus: a.gpus().map(|device| device.name.clone()).filter(on_both).collect(),
             max_sequences: a.max_sequences.min(b.max_sequences),
             routes: a.routes && b.routes,
+            tracing: a.tracing && b.tracing,
             blas: a.backends().blas,
             two_builds: !builds[0].is_same(&builds[1]),
             cores,
@@ -49,6 +52,8 @@ pub struct Space {
     pub(super) routes: Vec<Relation>,
     /// Whether the `given` cases are side A against a base.
     pub has_base: bool,
+    /// Types that half of the caches get.
+    pub cache_types: Vec<&'static str>,
     pub max_tokens: u32,
     pub(super) max_chunk: u32,
 }
@@ -85,6 +90,7 @@ impl Space {
             relations: vec![Relation::Given],
             routes: Vec::new(),
             has_base: false,
+            cache_types: Vec::new(),
             max_tokens,
             max_chunk: chunk_bound.unwrap_or(u32::MAX).min(max_tokens),
         };
@@ -144,6 +150,7 @@ impl Space {
                 Needs::Device if !self.has_device() => Some("there is no device".into()),
                 Needs::TwoDevices if self.split_devices().is_none() => Some("there is no second device".into()),
                 Needs::Preludes | Needs::Routes if !self.testbed.routes => Some("the tool engine can't do it".into()),
+                Needs::Tracing if !self.testbed.tracing => Some("the tool engine can't do it".into()),
                 _ => None,
             },
         }
@@ -165,7 +172,7 @@ impl Space {
     }
 
     /// A side with its pins, and the drawn value of every free knob.
-    pub(super) fn side(&self, which: usize, drawn: &Knobs) -> Side {
+    pub fn side(&self, which: usize, drawn: &Knobs) -> Side {
         let mut side = self.sides[which].clone();
         drawn.iter().filter(|(knob, _)| self.is_free(*knob)).for_each(|(knob, value)| side.knobs.set(knob, value));
         if !side.knobs.is_set(Knob::Threads) {

@@ -3,6 +3,7 @@
 //! A [`Recipe`] or a [`Twin`] first becomes a [`Header`], which is enough for facts and sizes. Weights follow from
 //! the tensors' names and a seed. Only the header reader and the cache do I/O.
 
+mod aim;
 mod blocks;
 mod builder;
 mod cache;
@@ -23,6 +24,7 @@ mod twin_layers;
 mod twin_narrowing;
 mod weights;
 
+pub use aim::Aim;
 pub use cache::ModelCache;
 pub use dimension::{Dimension, Shape};
 pub use error::{HeaderError, ModelError};

@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::dimension::Range;
 use super::families::Family;
-use super::{Dimension, PRE_TOKENIZERS, Recipe, WeightType, families};
+use super::{Dimension, PRE_TOKENIZERS, Recipe, Shape, WeightType, families};
 
 /// Few seeds, so that the cache of models is hit.
 const SEEDS: u64 = 4;
@@ -19,7 +19,7 @@ fn pick<T: Copy>(items: &[T], rng: &mut impl Rng) -> T {
     items[rng.random_range(0..items.len() as u32) as usize]
 }
 
-fn draw_weights(rng: &mut impl Rng) -> WeightType {
+pub(super) fn draw_weights(rng: &mut impl Rng) -> WeightType {
     let share = |weights: &WeightType| match weights {
         WeightType::F32 => 35u32,
         WeightType::F16 | WeightType::Q4_0 => 12,
@@ -59,6 +59,12 @@ impl Recipe {
     /// As [`Recipe::draw`], with the type given.
     pub fn draw_with(family: &str, weights: WeightType, rng: &mut impl Rng) -> Self {
         let Ok(family) = Family::named(family) else { return Self::draw_with(pick(&families(), rng), weights, rng) };
+        Self::draw_pinned(family.name, weights, &Shape::new(), rng).unwrap_or(Self::default_of(family, weights, 0))
+    }
+
+    /// With these dimensions given. `None` where the family can't have them, or not in this type.
+    pub fn draw_pinned(family: &str, weights: WeightType, pinned: &Shape, rng: &mut impl Rng) -> Option<Self> {
+        let family = Family::named(family).ok()?;
         let mut plain = Self::default_of(family, weights, rng.random_range(0..SEEDS));
         plain.pre_tokenizer = draw_pre_tokenizer(family, rng);
         plain.large_activations = rng.random_ratio(1, 20);
@@ -68,7 +74,7 @@ impl Recipe {
             1..5 => MEDIUM,
             _ => SMALL,
         };
-        let mut attempts = (0..ATTEMPTS).map(|attempt| {
+        let attempts = (0..ATTEMPTS).map(|attempt| {
             // Each failure leans further towards small values, but for one dimension, so that each reaches its extremes.
             let tries = 1 + (attempt as u32).div_ceil(4).min(3);
             let bold = pick(&Vec::from_iter(family.ranges()), rng).dimension;
@@ -77,9 +83,22 @@ impl Recipe {
                 let tries = if range.dimension == bold { 1 } else { tries };
                 recipe.shape.insert(range.dimension, draw_value(range, weights, tries, rng));
             }
-            recipe.with_no_more_used_than_present()
+            recipe.shape.extend(pinned);
+            recipe = recipe.with_no_more_used_than_present();
+            recipe.shape.extend(pinned);
+            recipe
         });
-        attempts.find(|recipe| recipe.fits(limit)).unwrap_or(plain)
+        let mut large = Vec::new();
+        for recipe in attempts {
+            match recipe.declare().map(|(_, header)| header.parameters()) {
+                Ok(parameters) if parameters > limit => large.push((parameters, recipe)),
+                Ok(_) if recipe.validate().is_ok() => return Some(recipe),
+                _ => {}
+            }
+        }
+        // Pins can put every recipe over the limit.
+        large.sort();
+        large.into_iter().map(|(_, recipe)| recipe).find(|recipe| recipe.validate().is_ok())
     }
 
     /// A valid recipe of the same family that differs in one thing.

@@ -2,7 +2,7 @@
 
 use super::calls::{self, CLEAR, Needs, indented};
 use super::settings::{context_settings, model_settings};
-use crate::case::{Case, Model, Run, Text};
+use crate::case::{Case, Model, Relation, Run, Text};
 
 /// The columns left for a line of the body.
 const WIDTH: usize = 116;
@@ -35,6 +35,9 @@ impl Body<'_> {
         lines.extend(either(runs.map(|run| self.cutting(run, true))));
         lines.push("struct llama_context_params c = llama_context_default_params();".into());
         lines.extend(assignments(runs.map(context_settings)));
+        lines.extend(
+            (self.case.relation == Relation::Kernels).then(|| "if (side == 'b') c.cb_eval = each_node;".into()),
+        );
         lines.push(self.opening());
         let mut steps = either(runs.map(|run| self.steps(run)));
         if self.needs.chunks && calls::together(runs[0]) != calls::together(runs[1]) {

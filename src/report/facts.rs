@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::escape::{grouped, shell};
+use super::operation::{self, OperationFacts};
 use super::script::Stock;
 use super::subject::{Reproducer, Subject};
 use crate::case::{Case, Expect, Model, Relation, Side};
@@ -31,7 +32,9 @@ pub struct Facts<'a> {
     edges: &'a [String],
     odd_one_out: &'a Option<String>,
     trace: Option<String>,
+    operation: Option<OperationFacts>,
     stock: StockFacts<'a>,
+    program_api: &'static str,
     program_commands: Vec<String>,
     without_the_model: Option<String>,
     twin_commands: Option<Vec<String>>,
@@ -107,6 +110,7 @@ impl<'a> Facts<'a> {
         let (signature, program) = (finding.signature(), Subject::lead(finding, Reproducer::Program));
         // Any change moves last bits, so one that hides them cures nothing.
         let is_rounding = comparison.verdict == Verdict::Rounding;
+        let is_one_operation = operation::is_the_fault(finding);
         let builds_to_name = if finding.two_builds { "BUILD_A BUILD_B" } else { "BUILD" };
         let (origin, explanation) = (&finding.origin, &finding.explanation);
         let replay = super::replay_words(finding, "finding.zip");
@@ -135,8 +139,13 @@ impl<'a> Facts<'a> {
                 commands: stock.obstacle.is_none().then(|| stock.commands()),
                 output: stock.output.filter(|_| stock.obstacle.is_none()),
             },
-            program_commands: super::program::commands(finding, &program),
-            without_the_model: without_the_model(&program),
+            operation: OperationFacts::of(finding),
+            program_api: if is_one_operation { "ggml" } else { "llama.h" },
+            program_commands: match is_one_operation {
+                true => operation::commands(finding),
+                false => super::program::commands(finding, &program),
+            },
+            without_the_model: without_the_model(&program).filter(|_| !is_one_operation),
             twin_commands: Subject::twin(finding, Reproducer::Program).map(|twin| {
                 [vec![format!("bash twin-repro.sh {builds_to_name}")], super::program::commands(finding, &twin)]
                     .concat()
@@ -185,6 +194,7 @@ fn relation(case: &Case) -> String {
     let expected = if case.expect == Expect::Identical { "identical logits" } else { "logits equal but for rounding" };
     match case.relation {
         Relation::Given => format!("Two given sides. Expected: {expected}."),
+        Relation::Kernels => format!("Relation kernels: {}. Expected: only rounding.", case.relation.help()),
         relation => format!("Relation {relation}: {}. Expected: {expected}.", relation.help()),
     }
 }
@@ -244,7 +254,7 @@ impl CaseFacts {
 
 fn trouble(result: &SideResult) -> Option<String> {
     let non_finite = result.non_finite.map(|position| format!("NaN or infinity from {position}"));
-    result.failure.as_ref().map(ToString::to_string).or(non_finite)
+    result.failure.as_ref().map(ToString::to_string).or(non_finite).or(result.wrong_node().map(ToString::to_string))
 }
 
 fn size(value: f64) -> String {

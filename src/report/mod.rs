@@ -7,6 +7,7 @@ mod chart;
 mod escape;
 mod facts;
 mod fault;
+mod operation;
 mod page;
 mod program;
 mod script;
@@ -31,16 +32,23 @@ pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<
     let facts = facts::Facts::new(finding, &stock);
     let mut files = vec![
         ("repro.sh", script::render(finding, &stock)),
-        ("repro.c", program::render(finding, &Subject::lead(finding, Reproducer::Program))),
         ("issue.md", render(if facts.is_rounding() { "rounding.md" } else { "issue.md" }, escape::for_readers(&facts))),
         ("report.html", page::render(finding, &facts)),
     ];
+    let has_program = !operation::is_the_fault(finding);
+    files.extend(
+        has_program.then(|| ("repro.c", program::render(finding, &Subject::lead(finding, Reproducer::Program)))),
+    );
     let twin_stock = Subject::twin(finding, Reproducer::Script).map(|twin| script::Stock::new(twin, None));
     files.extend(twin_stock.map(|stock| ("twin-repro.sh", script::render(finding, &stock))));
     let twin = Subject::twin(finding, Reproducer::Program);
     files.extend(twin.map(|twin| ("twin-repro.c", program::render(finding, &twin))));
     files.extend(stock_output.map(|output| ("stock-output.txt", escape::readable(output.trim_end()) + "\n")));
-    files.into_iter().map(|(name, content)| (name.to_owned(), content.into_bytes())).collect()
+    files
+        .into_iter()
+        .map(|(name, content)| (name.to_owned(), content.into_bytes()))
+        .chain(operation::files(finding))
+        .collect()
 }
 
 /// The command that replays the finding saved at `path`.
@@ -82,8 +90,8 @@ fn render(name: &str, context: impl Serialize) -> String {
     templates.set_keep_trailing_newline(true);
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     escape::add_filters(&mut templates);
-    for (name, source) in templates!("repro.sh" "repro.c" "repro-decode.c" "repro-verdict.c" "issue.md" "rounding.md" "parts.md"
-            "layout.html" "report.html" "index.html" "summary.md")
+    for (name, source) in templates!("repro.sh" "repro.c" "repro-decode.c" "repro-verdict.c" "operation.c" "issue.md"
+            "rounding.md" "parts.md" "layout.html" "report.html" "index.html" "summary.md")
     {
         templates.add_template(name, source).expect("the embedded templates parse");
     }

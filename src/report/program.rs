@@ -9,7 +9,7 @@ use super::fault::{Fault, Symptom};
 use super::script::inherited_switches;
 use super::settings::literal;
 use super::subject::Subject;
-use crate::case::{Case, Knob, Model, Run, Step};
+use crate::case::{Case, Knob, Model, Relation, Run, Step};
 use crate::result::{Finding, Stage};
 use crate::store::{FileNames, RunFiles, around_home};
 
@@ -66,6 +66,7 @@ pub fn render(finding: &Finding, subject: &Subject) -> String {
         execs,
         variables,
         has_prelude,
+        observes => body.decodes && case.relation == Relation::Kernels,
         needs => body.needs,
         decodes => body.decodes,
         keeps_logits => body.keeps_logits,
@@ -111,7 +112,7 @@ fn distinct<T, K: PartialEq>(items: impl Iterator<Item = T>, key: impl Fn(&T) ->
     })
 }
 
-fn set_variable(name: &str, value: &str) -> String {
+pub fn set_variable(name: &str, value: &str) -> String {
     match &around_home(&value.replace('\0', ""))[..] {
         [value] => format!("setenv({}, {}, 1);", literal(name), literal(value)),
         pieces => {

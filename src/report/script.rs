@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::escape::shell;
 use super::fault::{Fault, Symptom};
 use super::subject::Subject;
-use crate::case::{Kind, Knob, Knobs, Model, Run};
+use crate::case::{Kind, Knob, Knobs, Model, Relation, Run};
 use crate::result::{Evidence, Finding, Variant};
 use crate::store::{RunFiles, file_names};
 
@@ -58,7 +58,13 @@ impl<'a> Stock<'a> {
 fn obstacle(evidence: &Evidence) -> Option<String> {
     let case = &evidence.case;
     let threshold = Fault::of(evidence).threshold;
-    if let Some((name, run)) = [("B", &case.b), ("A", &case.a)].into_iter().find(|(_, run)| !run.route.is_plain()) {
+    if evidence.comparison.wrong_node().is_some() {
+        Some("the fault is in one operation, and the logits need not give it away".into())
+    } else if case.relation == Relation::Kernels && !evidence.comparison.a.is_faulty() {
+        Some("side B computes one node at a time, and the tool can't".into())
+    } else if let Some((name, run)) =
+        [("B", &case.b), ("A", &case.a)].into_iter().find(|(_, run)| !run.route.is_plain())
+    {
         let who = if case.a.route == case.b.route { "both sides do".into() } else { format!("side {name} does") };
         Some(format!("it has no way to feed a text as {who} ({})", run.route))
     } else if case.runs().count() > 2 {

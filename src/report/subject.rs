@@ -40,7 +40,8 @@ impl<'a> Subject<'a> {
     /// For twin-repro.sh or twin-repro.c, where the twin has a text or flags of its own.
     pub fn twin(finding: &'a Finding, reproducer: Reproducer) -> Option<Subject<'a>> {
         let is_needed = finding.has_smaller_twin_case() || (finding.original.is_some() && finding.amplified.is_some());
-        is_needed.then(|| Subject::new(finding, "twin-repro", smallest(finding, reproducer)))
+        (is_needed && !super::operation::is_the_fault(finding))
+            .then(|| Subject::new(finding, "twin-repro", smallest(finding, reproducer)))
     }
 
     fn new(finding: &'a Finding, stem: &'static str, variant: Variant) -> Subject<'a> {

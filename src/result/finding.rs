@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Argument, BuildInfo, Comparison, Rate};
+use super::{Argument, BuildInfo, Comparison, Operation, Rate};
 use crate::case::{Case, Knob};
 use crate::sys::host::{self, Hardware};
 
@@ -64,9 +64,12 @@ pub struct Explanation {
     pub flips: Vec<Flip>,
     /// Such as "passes at 4,750 tokens, fails at 4,751".
     pub edges: Vec<String>,
-    /// Which side departs from a plain CPU reference, in a sentence.
+    /// Which side departs from a plain CPU reference or from exact arithmetic, in words.
     pub odd_one_out: Option<String>,
     pub trace: Option<Trace>,
+    /// The first node that an audit finds wrong.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operation: Option<Operation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Difference, Failure, FailureKind, FailureSite, Noise, Position, Summary};
+use super::{AuditSummary, Checked, Difference, Failure, FailureKind, FailureSite, Noise, Position, Summary};
 use crate::case::{Case, Expect, Relation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub enum Verdict {
     Indistinguishable,
     /// Bits differ, by no more than the model's noise.
     Rounding,
-    /// Logits differ by more than rounding explains.
+    /// Logits differ by more than rounding explains, or so does a node from exact arithmetic.
     Wrong,
     NonFinite,
     /// The sides tokenize the text differently.
@@ -88,6 +88,8 @@ pub struct SideResult {
     /// The first scored position with NaN or infinity.
     #[serde(default)]
     pub non_finite: Option<Position>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit: Option<AuditSummary>,
 }
 
 /// Everything that comparing a case's two runs showed.
@@ -112,6 +114,10 @@ pub struct Comparison {
 impl SideResult {
     pub fn is_faulty(&self) -> bool {
         self.failure.is_some() || self.non_finite.is_some()
+    }
+
+    pub fn wrong_node(&self) -> Option<&Checked> {
+        self.audit.as_ref()?.worst.as_ref().filter(|node| node.is_wrong())
     }
 }
 
@@ -141,6 +147,20 @@ impl Comparison {
         self.failures().find(|failure| Verdict::of_failure(failure) == self.verdict)
     }
 
+    /// A node that an audit found wrong, unless both sides have that fault and so don't differ by it.
+    pub fn wrong_node(&self) -> Option<&Checked> {
+        match [&self.a, &self.b].map(SideResult::wrong_node) {
+            [Some(a), Some(b)] if a.op == b.op => None,
+            [a, b] => a.or(b),
+        }
+    }
+
+    /// Whether audits found fault with another operation than in `other`, or with one in only one of the two.
+    pub fn has_other_wrong_node(&self, other: &Comparison) -> bool {
+        let op = |comparison: &Comparison| comparison.wrong_node().map(|node| node.op.clone());
+        self.verdict == Verdict::Wrong && other.verdict == Verdict::Wrong && op(self) != op(other)
+    }
+
     pub fn is_slow_tokenizer(&self) -> bool {
         self.failure().is_some_and(Failure::is_slow_tokenizer)
     }
@@ -148,21 +168,23 @@ impl Comparison {
     /// Whether this shows the same kind of fault as `other`.
     pub fn matches(&self, other: &Comparison) -> bool {
         self.verdict == other.verdict
+            && !self.has_other_wrong_node(other)
             && self.failure().zip(other.failure()).is_none_or(|(ours, theirs)| FailureSite::looks_alike(ours, theirs))
     }
 
     /// The same on another build, which may word an assertion differently.
     pub fn is_of_the_kind(&self, other: &Comparison) -> bool {
         let stage = |comparison: &Comparison| comparison.failure().map(|failure| failure.stage);
-        self.verdict == other.verdict && stage(self) == stage(other)
+        let ops = self.wrong_node().zip(other.wrong_node());
+        self.verdict == other.verdict
+            && stage(self) == stage(other)
+            && ops.is_none_or(|(ours, theirs)| ours.op == theirs.op)
     }
 
-    /// How far the difference stands above the noise; over 1 is `wrong`.
+    /// How far the difference, or a wrong node, stands above the noise; over 1 is `wrong`.
     pub fn excess(&self) -> f64 {
-        self.difference
-            .as_ref()
-            .zip(self.noise.as_ref())
-            .map_or(0.0, |(difference, noise)| noise.excess(difference.level()))
+        let of_logits = || Some(self.noise.as_ref()?.excess(self.difference.as_ref()?.level()));
+        self.wrong_node().map(Checked::excess).or_else(of_logits).unwrap_or(0.0)
     }
 }
 

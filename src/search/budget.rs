@@ -1,7 +1,7 @@
 //! Shares a job's time out among chunk lengths, and says which candidates cost too much.
 
 use super::scheduler::Candidate;
-use crate::case::{Knob, Knobs, Model, Run, Side, Text, cost};
+use crate::case::{Knob, Knobs, Model, Relation, Run, Side, Text, cost};
 use crate::generate::Length;
 use crate::model::ModelFacts;
 
@@ -21,6 +21,8 @@ const MAX_LONG_COST_RATIO: f64 = 1.5;
 const MAX_DEVICE_COST_RATIO: f64 = 6.0;
 /// A case that takes over this many times its due, as one that starts a worker or hangs does, counts only as that.
 const MAX_OVERRUN: f64 = 8.0;
+/// One side of such a case costs about three plain runs.
+const AUDITED_CASE_RATIO: f64 = 2.0;
 /// How much of its worth a new feature keeps after each visit.
 const WORTH_KEPT: f64 = 0.7;
 
@@ -52,7 +54,8 @@ impl Budget {
     pub fn estimate(&self, Candidate { case, facts, .. }: &Candidate) -> f64 {
         let seconds = if self.has_device { cost::seconds_with_device } else { cost::seconds };
         let runs = case.runs().map(|run| seconds(run, facts, run.batching().chunks.unwrap_or(1) as usize));
-        runs.sum::<f64>() + 2.0 * cost::tokenizing_seconds(&case.a.text)
+        let auditing = if case.relation == Relation::Kernels { AUDITED_CASE_RATIO } else { 1.0 };
+        runs.sum::<f64>() * auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
     }
 
     /// The length whose share of the time would be least overdrawn by one more case. `next_long` is the estimate of

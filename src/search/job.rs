@@ -11,6 +11,7 @@ use super::scheduler::{Candidate, Scheduler};
 use super::skip::Skip;
 use super::stored::Stored;
 use super::texts::{TextWriter, Written};
+use super::usual::UsualNoise;
 use crate::case::{Case, Expect, Relation};
 use crate::compare::{Harness, Mode, Which};
 use crate::error::{Error, Result};
@@ -47,6 +48,7 @@ pub struct Job<'a> {
     triaging: Duration,
     scheduler: Scheduler<'a>,
     writer: TextWriter<'a>,
+    usual_noise: UsualNoise,
     /// Cases that have their texts, and run before anything new is drawn.
     queue: VecDeque<Candidate>,
     /// These run before even the queue, and always to their verdict.
@@ -98,6 +100,7 @@ impl<'a> Job<'a> {
             triaging: Duration::ZERO,
             scheduler: Scheduler::new(search, reference, random, start, pool),
             writer,
+            usual_noise: UsualNoise::default(),
             queue,
             regressions,
             fruitless: 0,
@@ -176,8 +179,7 @@ impl<'a> Job<'a> {
         let case = &candidate.case;
         // A case that was begun in good time and is still running may be hanging, so it goes on to its verdict.
         let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS).map(|at| self.clock.at(at));
-        let harness = self.harness_for(case);
-        let mut compare = || harness.compare_after(case, Mode::ReuseContext, failure.clone());
+        let mut compare = || self.compare(case, failure.clone());
         let compared = match deadline {
             Some(deadline) => deadline.enforce(compare),
             None => compare().map(Some),
@@ -207,6 +209,14 @@ impl<'a> Job<'a> {
             self.queue.push_back(in_f32);
         }
         Ok(true)
+    }
+
+    fn compare(&mut self, case: &Case, failed_a: Option<Failure>) -> Result<Comparison> {
+        let mut comparison = self.harness_for(case).compare_after(case, Mode::ReuseContext, failed_a)?;
+        if self.usual_noise.stands_out(case, &comparison) && comparison.b.audit.is_none() {
+            self.harness_for(case).audit_sides(case, &mut comparison)?;
+        }
+        Ok(comparison)
     }
 
     fn decode_time(&mut self) -> Duration {

@@ -3,6 +3,8 @@
 mod budget;
 mod coverage;
 mod job;
+mod models;
+mod reach;
 mod scheduler;
 mod skip;
 mod stored;
@@ -10,18 +12,20 @@ mod stored;
 mod tests;
 mod texts;
 mod totals;
+mod usual;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use coverage::features;
+pub use reach::Reach;
 pub use scheduler::Guidance;
 pub use totals::{Counts, Totals};
 
 use crate::case::{Model, Side, Text};
 use crate::error::Result;
-use crate::generate::Space;
-use crate::model::ModelFacts;
+use crate::generate::{Length, Space};
+use crate::model::{Aim, ModelFacts};
 use crate::store::Corpus;
 use crate::sys::host;
 use crate::target::Build;
@@ -37,6 +41,9 @@ pub struct Search {
     /// Without these, models are generated.
     pub models: Option<[Model; 2]>,
     pub families: Vec<String>,
+    pub aim: Aim,
+    /// Where the search is held to some operations.
+    pub reach: Option<Reach>,
     /// Whether the user chose the model or the families.
     pub are_models_named: bool,
     /// Whether some generated models have activations that overflow FP16.
@@ -49,6 +56,16 @@ pub struct Search {
     /// This shard, from 0, and the number of shards.
     pub shard: (u64, u64),
     pub guidance: Vec<Guidance>,
+}
+
+impl Search {
+    pub fn lengths(&self) -> Vec<Length> {
+        let mut lengths = self.space.lengths(self.models.as_ref().is_some_and(|[a, b]| a != b));
+        // No type, shape or operation touches the tokenizer.
+        let is_aimed = self.reach.is_some() || !self.aim.types.is_empty() || !self.aim.shape.is_empty();
+        lengths.retain(|length| !is_aimed || *length != Length::HugeText);
+        lengths
+    }
 }
 
 /// Searches until the time, the runs or the findings are used up. `start` is when the command began.

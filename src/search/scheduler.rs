@@ -8,7 +8,9 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use super::Search;
 use super::budget::Budget;
 use super::coverage::{features, kernel_feature, relation_feature};
+use super::models::{ModelTurns, Purpose};
 use crate::case::{Case, Knob, Knobs, Model, Relation, Text};
+use crate::compare::SUSPICIOUS_EXCESS;
 use crate::error::Result;
 use crate::generate::{self, Constraints, Length, Random};
 use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
@@ -37,8 +39,11 @@ const AGAINST_BASE: f64 = 1.0 / 3.0;
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
-/// A difference this near the limit may be a fault that the noise of coarse weights hides.
-const SUSPICIOUS_EXCESS: f64 = 0.15;
+/// The share of generated models that get only `kernels` cases, and the same with `--op`.
+const AUDITED_MODELS: f64 = 0.15;
+const AIMED_AUDITED_MODELS: f64 = 0.5;
+/// Logits say least on quantized weights, so the audit has this many times its weight there.
+const QUANTIZED_AUDITS: f64 = 2.0;
 
 /// A case that still needs its texts.
 pub struct Candidate {
@@ -55,22 +60,19 @@ struct ModelChoice {
     pair: [Model; 2],
     facts: ModelFacts,
     parent: Option<Case>,
+    is_for_audits: bool,
 }
 
 pub struct Scheduler<'a> {
     search: &'a Search,
     pub random: Random,
     lengths: Vec<Length>,
-    families: Vec<String>,
+    turns: ModelTurns<'a>,
     budget: Budget,
     /// The next long case.
     waiting: Option<Candidate>,
     current: Option<ModelChoice>,
     cases_on_current: u32,
-    /// The family that was drawn last for a long case, and for a run of short ones.
-    turns: [usize; 2],
-    /// The jobs' first round of the families is in F32, where noise hides nothing.
-    f32_turns_left: usize,
     /// Those that wait for their turn at a huge text, of which a short run has few.
     tokenizers: Vec<&'static str>,
     /// Side A of the last candidate on the current model.
@@ -100,14 +102,12 @@ impl<'a> Scheduler<'a> {
         Scheduler {
             search,
             random,
-            lengths: search.space.lengths(search.models.as_ref().is_some_and(|[a, b]| a != b)),
-            families: search.families.clone(),
+            lengths: search.lengths(),
+            turns: ModelTurns::new(search, start),
             budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
             waiting: None,
             current: None,
             cases_on_current: 0,
-            turns: [in_turn(search.families.len()); 2],
-            f32_turns_left: search.families.len().div_ceil(search.jobs as usize),
             tokenizers,
             loaded: Knobs::default(),
             visits: HashMap::new(),
@@ -150,8 +150,11 @@ impl<'a> Scheduler<'a> {
             if choice.is_none() || !keeps_model {
                 choice = self.next_model_choice(models, length, keeps_model)?;
             }
-            let Some(ModelChoice { pair, facts, parent }) = &choice else { break };
-            let relation = self.next_relation(length, facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2));
+            let Some(ModelChoice { pair, facts, parent, is_for_audits }) = &choice else { break };
+            let relation = match is_for_audits {
+                true => Relation::Kernels,
+                false => self.next_relation(length, facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2)),
+            };
             let loaded =
                 Some(&self.loaded).filter(|_| keeps_model && self.cases_on_current > 1 && attempt < ATTEMPTS / 2);
             let constraints = Constraints { models: pair, facts, relation, length, loaded };
@@ -159,7 +162,8 @@ impl<'a> Scheduler<'a> {
                 Some(parent) => generate::vary(&self.search.space, constraints, parent, &mut self.random),
                 None => generate::draw(&self.search.space, constraints, &mut self.random),
             };
-            let Some(case) = drawn else { continue };
+            let is_in_reach = |case: &Case| self.search.reach.as_ref().is_none_or(|reach| reach.has_case(case, facts));
+            let Some(case) = drawn.filter(is_in_reach) else { continue };
             let candidate = Candidate {
                 case,
                 facts: facts.clone(),
@@ -208,52 +212,41 @@ impl<'a> Scheduler<'a> {
         if let Some(current) = self.current.clone().filter(|_| keeps_model && self.cases_on_current > 1) {
             return Ok(Some(current));
         }
-        let is_first_round = self.uses(Guidance::Novelty) && self.f32_turns_left > 0;
-        let from_pool = self.uses(Guidance::Pool)
-            && length != Length::HugeText
-            && !is_first_round
-            && self.random.random_ratio(1, 4);
+        let is_free = length != Length::HugeText && !self.turns.is_first_round();
+        let from_pool = self.uses(Guidance::Pool) && is_free && self.random.random_ratio(1, 4);
         let parent = if from_pool { self.pool.choose(&mut self.random).cloned() } else { None };
-        let pair = match length == Length::HugeText && self.search.models.is_none() {
-            true => self.tokenizer_model()?.map(|recipe| [recipe.clone(), recipe].map(Model::Generated)),
-            false => self.next_models(parent.as_ref(), keeps_model),
+        let is_for_audits = length != Length::HugeText && parent.is_none() && self.is_turn_for_audits();
+        let purpose = match keeps_model {
+            _ if is_for_audits => Purpose::Audits,
+            true => Purpose::ShortCases,
+            false => Purpose::LongCase,
+        };
+        let twice = |recipe: Recipe| [recipe.clone(), recipe].map(Model::Generated);
+        let pair = match &self.search.models {
+            Some(models) => Some(models.clone()),
+            None if length == Length::HugeText => self.tokenizer_model()?.map(twice),
+            None => self.turns.next(parent.as_ref().and_then(Case::recipe), purpose, &mut self.random).map(twice),
         };
         let Some(pair) = pair else { return Ok(None) };
-        let facts = models.facts(&pair[0])?;
+        let choice = ModelChoice { facts: models.facts(&pair[0])?, pair, parent, is_for_audits };
         if keeps_model && self.search.models.is_none() {
-            self.current = Some(ModelChoice { pair: pair.clone(), facts: facts.clone(), parent: None });
+            self.current = Some(ModelChoice { parent: None, ..choice.clone() });
         }
-        Ok(Some(ModelChoice { pair, facts, parent }))
+        Ok(Some(choice))
     }
 
-    fn next_models(&mut self, parent: Option<&Case>, keeps_model: bool) -> Option<[Model; 2]> {
-        if let Some(models) = &self.search.models {
-            return Some(models.clone());
+    fn is_turn_for_audits(&mut self) -> bool {
+        match &self.search.space.relations[..] {
+            [Relation::Kernels] => true,
+            relations if !relations.contains(&Relation::Kernels) || self.turns.is_first_round() => false,
+            _ => {
+                self.random.random_bool(if self.search.reach.is_some() { AIMED_AUDITED_MODELS } else { AUDITED_MODELS })
+            }
         }
-        let mut recipe = match parent.and_then(Case::recipe).filter(|recipe| self.families.contains(&recipe.family)) {
-            Some(recipe) => recipe.mutate(&mut self.random),
-            None if !self.uses(Guidance::Novelty) => {
-                Recipe::draw(self.families.choose(&mut self.random)?, &mut self.random)
-            }
-            None => {
-                // Chance alone would leave some family out of a short run.
-                let turn = &mut self.turns[usize::from(keeps_model)];
-                *turn = (*turn + 1) % self.families.len().max(1);
-                let family = self.families.get(*turn)?;
-                if keeps_model && self.f32_turns_left > 0 {
-                    self.f32_turns_left -= 1;
-                    Recipe::draw_with(family, WeightType::F32, &mut self.random)
-                } else {
-                    Recipe::draw(family, &mut self.random)
-                }
-            }
-        };
-        recipe.large_activations &= self.search.large_activations;
-        Some([Model::Generated(recipe.clone()), Model::Generated(recipe)])
     }
 
     fn tokenizer_model(&mut self) -> Result<Option<Recipe>> {
-        let Some(family) = self.families.first().cloned() else { return Ok(None) };
+        let Some(family) = self.turns.families.first().cloned() else { return Ok(None) };
         let pre_tokenizer = loop {
             if self.tokenizers.is_empty() || !self.uses(Guidance::Novelty) {
                 self.tokenizers = PRE_TOKENIZERS.to_vec();
@@ -292,7 +285,8 @@ impl<'a> Scheduler<'a> {
             (true, true) => relation.spec().weight * TRIED_RELATION,
             (false, _) => relation.spec().weight,
         };
-        weight * self.promise(Some(relation), &facts.architecture)
+        let lean = if relation == Relation::Kernels && facts.coarsest_bits <= 8 { QUANTIZED_AUDITS } else { 1.0 };
+        weight * lean * self.promise(Some(relation), &facts.architecture)
     }
 
     fn pick(&mut self, weights: &[f64]) -> usize {
@@ -398,6 +392,8 @@ impl<'a> Scheduler<'a> {
     pub fn give_up(&mut self, candidate: &Candidate, family: bool) {
         self.budget.charge_turn(candidate.length, 0.25);
         self.cases_on_current = CASES_A_MODEL;
-        self.families.retain(|name| !family || candidate.case.recipe().is_none_or(|recipe| recipe.family != *name));
+        self.turns
+            .families
+            .retain(|name| !family || candidate.case.recipe().is_none_or(|recipe| recipe.family != *name));
     }
 }

@@ -33,6 +33,9 @@ pub struct Totals {
     pub untried: u64,
     /// Comparisons in which both sides gave logits.
     pub with_logits: u64,
+    /// Graph nodes that audits checked, and those that they couldn't.
+    pub checked_nodes: u64,
+    pub unchecked_nodes: u64,
     pub busy: BTreeMap<u32, String>,
     pub searching: Duration,
     pub decoding: Duration,
@@ -46,6 +49,8 @@ impl Totals {
             Event::Compared(record) => {
                 self.comparisons += 1;
                 self.with_logits += u64::from(record.kl.is_some());
+                self.checked_nodes += record.audits.iter().map(|audit| audit.checked).sum::<u64>();
+                self.unchecked_nodes += record.audits.iter().map(|audit| audit.unchecked).sum::<u64>();
                 count(&mut self.verdicts, record.verdict.name());
                 count(&mut self.relations, record.relation.name());
                 count(&mut self.families, &record.family);

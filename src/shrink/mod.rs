@@ -120,7 +120,7 @@ impl Shrinker<'_> {
 
     fn take_if_it_shows(&mut self, mut candidate: Case) -> Result<bool> {
         let aligned = rules::align(&mut candidate);
-        if candidate.a == candidate.b && candidate.relation != Relation::Given {
+        if candidate.a == candidate.b && !matches!(candidate.relation, Relation::Given | Relation::Kernels) {
             candidate.relation = Relation::Repeat;
         }
         let size = Size::of(&candidate);

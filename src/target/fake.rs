@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::{Build, Capabilities, Engine, RunOptions, Setup, Target, Timeout, Vocabulary};
 use crate::case::{Knob, Run, cost};
+use crate::model::ModelFacts;
 use crate::result::{
-    BuildInfo, Failure, FailureKind, Graph, Node, NodeId, RowScore, Scores, Stage, Stop, Tokens, little_endian,
+    Audit, BuildInfo, Checked, Failure, FailureKind, Graph, Node, NodeId, RowScore, Scores, Stage, Stop, Tokens,
+    little_endian,
 };
 use crate::sys::interrupt;
 
@@ -21,6 +23,8 @@ pub enum Fault {
     Wrong(&'static str),
     /// Wrong values, within the noise of quantized weights.
     Faint,
+    /// The operation is wrong by this much in one logit, and an audit sees it.
+    Kernel(&'static str, f32),
     /// The last bits differ.
     Rounding,
     /// With this line in the log.
@@ -130,6 +134,7 @@ impl FakeEngine {
         let error = match fault {
             Some(Fault::Wrong(_)) => 9.0,
             Some(Fault::Faint) => 0.7,
+            Some(Fault::Kernel(_, error)) => error,
             Some(Fault::Rounding) => 1e-6,
             _ => 0.0,
         };
@@ -141,11 +146,27 @@ impl FakeEngine {
                 scores.logits.insert(row, &little_endian(&logits))?;
             }
         }
+        let facts = self.fake.setup.models.facts(&run.model)?;
+        scores.audit = options.auditing.map(|_| audit(run, &facts, fault.as_ref()));
         let chunks = scores.batching.chunks_in(scores.tokens.len());
-        let time = Duration::from_secs_f64(cost::seconds(run, &self.fake.setup.models.facts(&run.model)?, chunks));
+        let time = Duration::from_secs_f64(cost::seconds(run, &facts, chunks));
         self.decode_time += time;
         self.spend(time).map(|()| (Scores { vocabulary: VOCABULARY, ..scores }, fault))
     }
+}
+
+fn audit(run: &Run, facts: &ModelFacts, fault: Option<&Fault>) -> Audit {
+    let attention = if run.side.knobs.is(Knob::FlashAttention, "off") { "SOFT_MAX" } else { "FLASH_ATTN_EXT" };
+    let operations =
+        [Some("MUL_MAT"), facts.has_attention.then_some(attention), (facts.experts > 0).then_some("MUL_MAT_ID")];
+    let mut audit = Audit::default();
+    for op in operations.into_iter().flatten() {
+        let error = if matches!(fault, Some(Fault::Kernel(faulty, _)) if *faulty == op) { 100.0 } else { 0.0 };
+        let (element_type, operands) = (facts.weights.clone(), facts.weights.clone());
+        let node = Checked { op: op.into(), element_type, operands, error, limit: 1.0, ..Checked::default() };
+        audit.add(op, &facts.weights, error, || node);
+    }
+    audit
 }
 
 fn tokens_of(run: &Run) -> Tokens {

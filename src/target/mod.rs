@@ -22,7 +22,7 @@ pub use script::run_script;
 pub use setup::{EngineChoice, Models, Setup};
 
 use crate::case::Run;
-use crate::result::{BuildInfo, Graph, KeptRows, Scores, Stop, Tokens};
+use crate::result::{Auditing, BuildInfo, Graph, KeptRows, Scores, Stop, Tokens};
 
 /// One way to reach a build: its library in a worker, its stock tool, or a fake. All jobs share it.
 pub trait Target: Send + Sync {
@@ -52,6 +52,14 @@ pub struct RunOptions {
     /// Never go on in the context that an earlier run left behind.
     pub fresh_context: bool,
     pub keep: KeptRows,
+    /// An engine that can't see the nodes ignores it.
+    pub auditing: Option<Auditing>,
+}
+
+impl RunOptions {
+    pub fn fresh(keep: KeptRows) -> RunOptions {
+        RunOptions { fresh_context: true, keep, auditing: None }
+    }
 }
 
 /// Runs one side's runs on a target, in processes that it starts, keeps and replaces. It is given only runs to which
@@ -69,11 +77,6 @@ pub trait Engine {
     /// engine can't see them.
     fn trace(&mut self, _run: &Run, _options: &RunOptions, _from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
         Ok(None)
-    }
-
-    /// Like `run`, and checks each node against exact arithmetic, where the engine can see them.
-    fn audit(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
-        self.run(run, options)
     }
 
     fn set_timeout(&mut self, _timeout: Timeout) {}

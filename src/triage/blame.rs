@@ -1,4 +1,4 @@
-//! Where two builds differ, the wrong one is the one that also disagrees with itself.
+//! Where two builds differ, the wrong one is the one that also disagrees with itself, or with exact arithmetic.
 
 use std::sync::Arc;
 
@@ -18,6 +18,9 @@ const MAX_STEPWISE_TOKENS: u64 = 600;
 impl Triage<'_> {
     /// Turns a hit between two builds into one on the build that is at fault, where that can be told.
     pub(super) fn blame(&mut self, hit: Hit) -> Result<Hit> {
+        if let Some(audited) = self.audited_alone(&hit)? {
+            return Ok(audited);
+        }
         let Hit { case, comparison, builds, .. } = &hit;
         let is_against_base = self.shared.options.base.is_some() && !self.harness.is_on(&self.shared.builds);
         let is_lacking = comparison.a.failure.as_ref().is_some_and(Failure::is_lack_of_support);
@@ -47,6 +50,19 @@ impl Triage<'_> {
         Ok(own.unwrap_or(hit))
     }
 
+    /// A wrong node needs no second side, whose difference a smaller case would lose in the noise.
+    fn audited_alone(&mut self, hit: &Hit) -> Result<Option<Hit>> {
+        if hit.case.relation == Relation::Kernels || hit.comparison.wrong_node().is_none() {
+            return Ok(None);
+        }
+        let side = usize::from(hit.comparison.a.wrong_node().is_none());
+        let (case, builds) = (Case::auditing([&hit.case.a, &hit.case.b][side]), twice(&hit.builds[side]));
+        self.switch_to(&builds)?;
+        let comparison = self.harness.compare(&case, Mode::FreshContext)?;
+        self.switch_to(&hit.builds)?;
+        Ok(comparison.matches(&hit.comparison).then(|| Hit { case, comparison, builds, histories: Default::default() }))
+    }
+
     /// Noise may have hidden which build is wrong in the first case, where it doesn't in the smallest.
     pub(super) fn blame_smallest(&mut self, finding: &Finding) -> Result<Option<Hit>> {
         let Evidence { case, comparison, .. } = finding.own_evidence().clone();
@@ -66,7 +82,8 @@ impl Triage<'_> {
             for case in self_checks(run).iter().flat_map(|case| std::iter::repeat_n(case, runs as usize)) {
                 let comparison = self.harness.compare(case, Mode::FreshContext)?;
                 if comparison.verdict.is_bad_logits() && !comparison.shared {
-                    return Ok(Some(Hit { case: case.clone(), comparison, builds, histories: Default::default() }));
+                    let own = Hit { case: case.clone(), comparison, builds, histories: Default::default() };
+                    return Ok(self.audited_alone(&own)?.or(Some(own)));
                 }
             }
         }
@@ -78,7 +95,8 @@ fn twice(build: &Arc<Build>) -> [Arc<Build>; 2] {
     [build.clone(), build.clone()]
 }
 
-/// The run against itself, against its route's reference, and against the plainest ways to run its text.
+/// The run against itself, against its route's reference, against the plainest ways to run its text, and under the
+/// audit. That comes last, since the stock tool can show the others.
 fn self_checks(run: &Run) -> Vec<Case> {
     let against = |a, b: &Run, relation| Case { a, b: b.clone(), relation, expect: Expect::Close };
     let mut checks = vec![Case::repeating(run)];
@@ -89,5 +107,6 @@ fn self_checks(run: &Run) -> Vec<Case> {
     checks.extend(
         ubatches.into_iter().flatten().map(|ubatch| against(explain::reference(run, ubatch), run, Relation::Given)),
     );
+    checks.push(Case::auditing(run));
     checks
 }

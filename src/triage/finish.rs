@@ -44,10 +44,13 @@ impl Triage<'_> {
         let time = self.shared.options.shrink_time.max(LEAST_EXPLAIN_TIME);
         self.harness.set_timeout(shrink::timeout_for(&finding.minimal.comparison));
         let first_trace = finding.explanation.trace.take().filter(|_| !finding.fully_shrunk);
-        finding.explanation = explain::explain(&mut self.harness, &finding.minimal, self.shared.allow(time))?;
+        let explained = explain::explain(&mut self.harness, &finding.minimal, self.shared.allow(time))?;
+        let first_operation = std::mem::replace(&mut finding.explanation, explained).operation;
         let explanation = &mut finding.explanation;
+        explanation.operation = explanation.operation.take().or(first_operation);
         explanation.trace = explanation.trace.take().or(first_trace);
-        if finding.two_builds && self.base.is_some() && finding.minimal.comparison.failure().is_none() {
+        let is_settled = finding.minimal.comparison.failure().is_some() || explanation.operation.is_some();
+        if finding.two_builds && self.base.is_some() && !is_settled {
             explanation.odd_one_out = Some(UNSETTLED.into());
         }
         self.harness.set_timeout(Timeout::Full);

@@ -178,9 +178,8 @@ fn is_convincing(Evidence { case, comparison, .. }: &Evidence) -> bool {
     let Some(difference) = comparison.difference.as_ref().filter(|_| comparison.verdict <= Verdict::Wrong) else {
         return true;
     };
-    is_visible(comparison)
-        && (case.expect == Expect::Identical
-            || (comparison.excess() >= CONVINCING_EXCESS && difference.worst_kl >= CONVINCING_KL))
+    let is_clear = comparison.excess() >= CONVINCING_EXCESS && difference.worst_kl >= CONVINCING_KL;
+    comparison.wrong_node().is_some() || (is_visible(comparison) && (case.expect == Expect::Identical || is_clear))
 }
 
 fn hit(case: &Case, comparison: &Comparison) -> Hit {

@@ -30,6 +30,7 @@ pub use shared::{Postponed, Shared, TriageOptions};
 use crate::case::{Case, Relation, Run};
 use crate::compare::Harness;
 use crate::error::{Error, Result};
+use crate::explain;
 use crate::result::{Comparison, Evidence, Finding, Origin, Rate, Signature, Status, Verdict};
 use crate::store::{self, LoadOptions};
 use crate::target::Build;
@@ -181,6 +182,10 @@ impl<'a> Triage<'a> {
         status: Status,
         alias: Option<(Relation, Signature)>,
     ) -> Result<Option<Unshrunk>> {
+        finding.explanation.operation = match explain::operation(&mut self.harness, &finding.minimal) {
+            Err(Error::Interrupted) => None,
+            exported => exported?,
+        };
         let path = self.save(&mut finding, &mut self.folder(None))?;
         let bug = Bug::new(path.clone(), finding.clone(), Some(status));
         let listed = Listed { path: path.clone(), finding: bug.finding.clone(), status };

@@ -126,6 +126,7 @@ impl Triage<'_> {
         case.expect = self.harness.expectation(&case)?;
         let (shown, hit) = (self.harness.compare(&case, Mode::ReuseContext)?, &suspect.finding.minimal.comparison);
         Ok(shown.is_finding(&case)
+            && !(hit.wrong_node().is_some() && shown.has_other_wrong_node(hit))
             && (shown.matches(hit) || (shown.verdict.is_bad_logits() && hit.verdict.is_bad_logits())))
     }
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::case::{Case, Expect, Relation, fingerprint};
 use crate::generate::Length;
 use crate::model::ModelFacts;
-use crate::result::{Comparison, Level, Precision, Verdict};
+use crate::result::{AuditSummary, Comparison, Level, Precision, Verdict};
 
 const HUGE_TEXT_BYTES_PER_TOKEN: usize = 1000;
 
@@ -28,6 +28,8 @@ pub struct Record {
     pub precision: Option<Precision>,
     pub kl: Option<Level>,
     pub excess: f64,
+    /// Of each side that was audited.
+    pub audits: Vec<AuditSummary>,
     pub seconds: f64,
 }
 
@@ -48,6 +50,7 @@ impl Record {
             precision: comparison.noise.as_ref().map(|noise| noise.precision),
             kl: comparison.difference.as_ref().map(|difference| difference.level()),
             excess: comparison.excess(),
+            audits: [&comparison.a, &comparison.b].into_iter().filter_map(|side| side.audit.clone()).collect(),
             seconds: time.as_secs_f64(),
         }
     }

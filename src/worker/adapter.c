@@ -25,12 +25,15 @@ struct device {
 };
 
 struct tensor {
-    const char *name, *operation, *type, *buffer;
+    const char *name, *operation, *ggml_op, *type, *buffer;
     int64_t shape[4];
     size_t strides[4], bytes, offset;
     const struct ggml_tensor *viewed;
+    const void *data;
     int32_t parameters[16];
     ggml_to_float_t to_float;
+    uint32_t ggml_op_number;
+    bool is_on_host, is_skipped;
 };
 
 /* A worker holds one model and one context at a time. llama.cpp keeps pointers into the settings. */
@@ -48,7 +51,7 @@ static uint8_t *saved_state;
 static size_t saved_bytes;
 static char complaint[512];
 static bool verbose;
-static void (*observer)(void *, const struct ggml_tensor *, bool is_computed);
+static bool (*observer)(void *, const struct ggml_tensor *, bool is_computed);
 static void *observer_state;
 static void (*after_operation)(void);
 
@@ -204,11 +207,11 @@ static const char *add_metadata(const char *value) {
 /* Tracing. Without an observer no node is asked for, and the graph runs in one piece. */
 static bool on_node(struct ggml_tensor *node, bool is_question, void *unused) {
     (void)unused;
-    if (observer) observer(observer_state, node, !is_question);
-    return !is_question || observer != NULL;
+    bool is_wanted = observer && observer(observer_state, node, !is_question);
+    return !is_question || is_wanted;
 }
 
-static void observe(void (*callback)(void *, const struct ggml_tensor *, bool), void *state) {
+static void observe(bool (*callback)(void *, const struct ggml_tensor *, bool), void *state) {
     observer = callback;
     observer_state = state;
 }
@@ -225,6 +228,11 @@ static void describe_tensor(const struct ggml_tensor *t, struct tensor *out) {
     out->viewed = t->view_src;
     memcpy(out->parameters, t->op_params, sizeof out->parameters);
     out->to_float = ggml_get_type_traits(t->type)->to_float;
+    out->ggml_op = ggml_op_name(t->op), out->ggml_op_number = t->op;
+    out->data = t->data, out->is_on_host = buffer && ggml_backend_buffer_is_host(buffer);
+#ifdef HAS_GGML_TENSOR_FLAG_COMPUTE
+    out->is_skipped = t->op != GGML_OP_NONE && !(t->flags & GGML_TENSOR_FLAG_COMPUTE);
+#endif
 }
 
 /* Optional arguments leave gaps, which don't count. */
@@ -233,6 +241,41 @@ static const struct ggml_tensor *argument(const struct ggml_tensor *t, size_t in
         if (t->src[i] && index-- == 0) return t->src[i];
     }
     return NULL;
+}
+
+/* A CPU backend of the audit's own: one thread, and the plainest kernels where the build can be asked for those. */
+static ggml_backend_t reference_backend(void) {
+    static ggml_backend_t backend;
+    if (backend || !(backend = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL))) return backend;
+    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
+    void (*set_threads)(ggml_backend_t, int) = ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads");
+    void (*use_ref)(ggml_backend_t, bool) = ggml_backend_reg_get_proc_address(registry, "ggml_backend_cpu_set_use_ref");
+    if (set_threads) set_threads(backend, 1);
+    if (use_ref) use_ref(backend, true);
+    return backend;
+}
+
+static struct ggml_tensor detached(const struct ggml_tensor *t, const void *data) {
+    struct ggml_tensor copy = *t;
+    copy.data = (void *)data, copy.buffer = NULL, copy.extra = NULL, copy.view_src = NULL, copy.view_offs = 0;
+    memset(copy.src, 0, sizeof copy.src);
+    return copy;
+}
+
+/* Computes one node again, from the bytes of each of its arguments. */
+static bool compute_on_cpu(const struct ggml_tensor *t, const void *const *inputs, void *output) {
+    struct ggml_tensor node = detached(t, output), sources[GGML_MAX_SRC];
+    for (int i = 0; i < GGML_MAX_SRC; i++) {
+        if (t->src[i]) sources[i] = detached(t->src[i], *inputs++), sources[i].op = GGML_OP_NONE, node.src[i] = &sources[i];
+    }
+    ggml_backend_t backend = reference_backend();
+    if (!backend || !ggml_backend_supports_op(backend, &node)) return false;
+    struct ggml_context *scratch = ggml_init((struct ggml_init_params){.mem_size = ggml_graph_overhead_custom(4, false), .no_alloc = true});
+    struct ggml_cgraph *graph = ggml_new_graph_custom(scratch, 4, false);
+    ggml_graph_add_node(graph, &node);
+    bool is_done = ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS;
+    ggml_free(scratch);
+    return is_done;
 }
 
 /* Applies one knob, or one item of a list, by its name in the knob table. Returns NULL, or what is wrong. */
@@ -353,7 +396,7 @@ static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get
     X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
     X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
     X(remove_from) X(copy) X(save) X(restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)        \
-    X(ggml_backend_tensor_get) X(has_memory) X(version)
+    X(ggml_backend_tensor_get) X(ggml_backend_tensor_set) X(compute_on_cpu) X(has_memory) X(version)
 #define FIELD(name) __typeof__(name) *name##_;
 #define ADDRESS(name) name,
 

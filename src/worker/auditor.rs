@@ -1,147 +1,135 @@
 //! Gathers each node's real inputs and output, inside a worker, and has them checked.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::borrow::Cow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::binding::TensorRef;
+use super::arrays::{self, array, array_in_place, array_of_copy};
 use super::observed::Observer;
-use super::trace::{argument, weight_name};
-use crate::audit::{self, Array, Node, Projections};
-use crate::model::{Header, TensorType};
-use crate::result::{Audit, Checked, is_view};
+use super::outbox;
+use super::tensor::TensorRef;
+use super::weight_file::WeightFile;
+use crate::audit::{Array, Checker, Deviation, Node, Reference, has_reference};
+use crate::result::{Audit, Layout, Operation};
 
 /// Buffers that keep weights in a layout of their own, and can't give them back.
 const REPACKED: [&str; 4] = ["REPACK", "AARCH64", "AMX", "KLEIDI"];
+/// An export must leave room in a zip that GitHub accepts.
+const MAX_EXPORTED_BYTES: usize = 16 << 20;
 
 pub struct Auditor {
     pub audit: Audit,
-    file: File,
-    /// Where each weight starts in the file, which for a split model is its first part.
-    offsets: HashMap<String, (u64, TensorType)>,
-    projections: Projections,
-    /// The inputs of the node in hand, as they were before it ran. Weights need no copy.
+    weights: WeightFile,
+    checker: Checker,
+    exports: bool,
+    /// The inputs of the node in hand, as they were before it ran, where it may overwrite them.
     copies: Vec<Option<Vec<u8>>>,
     nodes: u64,
 }
 
-fn computes(node: &TensorRef) -> bool {
-    !node.is_leaf() && !is_view(&node.operation) && !node.shape.contains(&0)
+/// Whether the node only writes this input, which is then a whole cache.
+fn is_written(node: &TensorRef, place: usize) -> bool {
+    matches!((node.operation, place), ("SET_ROWS", 2) | ("CPY", 1))
 }
 
-/// The name of the weight that the tensor is, or is a view of.
-fn weight_behind(tensor: &TensorRef) -> Option<String> {
-    let whole = tensor.viewed().filter(|_| is_view(&tensor.operation));
-    weight_name(whole.as_ref().unwrap_or(tensor)).map(String::from)
+fn input<'a>(tensor: &'a TensorRef, copy: Option<&'a [u8]>, weights: &'a WeightFile) -> Option<Array<'a>> {
+    let in_file = tensor.weight_behind().and_then(|name| weights.start_of(name, tensor.element_type));
+    match (copy, in_file) {
+        (Some(bytes), _) => array_of_copy(tensor, bytes),
+        (_, Some(first)) => {
+            array(tensor, move |start, length| weights.read(first + (tensor.offset() + start) as u64, length).into())
+        }
+        _ if REPACKED.iter().any(|word| tensor.backend().contains(word)) => None,
+        _ => array_in_place(tensor),
+    }
 }
 
-fn bytes_of(tensor: &TensorRef, start: usize, length: usize) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    tensor.read(start, length, &mut bytes);
-    bytes
+fn whole_inputs<'a>(arguments: &[TensorRef], node: &Node<'a>) -> Vec<Cow<'a, [u8]>> {
+    arguments.iter().zip(&node.inputs).map(|(tensor, array)| (array.read)(0, tensor.size())).collect()
 }
 
-fn array<'a>(
-    tensor: &TensorRef,
-    weight: Option<String>,
-    read: impl Fn(usize, usize) -> Vec<u8> + 'a,
-) -> Option<Array<'a>> {
-    let stored_as = TensorType::named(&tensor.element_type).filter(|it| Array::is_readable(*it))?;
-    let dequantize = tensor.dequantizer();
-    (!tensor.shape.contains(&0) && (stored_as.block == 1 || dequantize.is_some())).then(|| Array {
-        stored_as,
-        shape: tensor.shape.map(|length| length as usize),
-        strides: tensor.strides,
-        weight,
-        read: Box::new(read),
-        dequantize: Box::new(move |bytes, values| dequantize.iter().for_each(|it| it(bytes, values))),
+/// By its declaration, or else against the CPU backend.
+fn check(checker: &mut Checker, tensor: &TensorRef, arguments: &[TensorRef], node: &Node) -> Option<Deviation> {
+    checker.check(node).or_else(|| {
+        has_reference(node).then_some(())?;
+        let reference = tensor.computed_on_cpu(&whole_inputs(arguments, node))?;
+        Some(checker.compare(node, &array_of_copy(tensor, &reference)?, Reference::Cpu))
     })
 }
 
+fn layout(tensor: &TensorRef, is_saved: bool) -> Layout {
+    let (element_type, buffer) = (tensor.element_type.to_lowercase(), tensor.backend().into());
+    Layout { element_type, shape: tensor.shape, strides: tensor.strides, buffer, is_saved }
+}
+
+/// The operation without its verdict, and its data.
+fn export(checker: &mut Checker, tensor: &TensorRef, arguments: &[TensorRef], node: &Node) -> (Operation, Vec<u8>) {
+    let mistakes = checker.mistakes(node, |checker| _ = check(checker, tensor, arguments, node));
+    let saved = || arguments.iter().zip(&node.inputs).enumerate().filter(|(place, _)| !is_written(tensor, *place));
+    let fits = saved().map(|(_, (input, _))| input.size()).sum::<usize>() <= MAX_EXPORTED_BYTES;
+    let mut data = Vec::new();
+    if let Some(mistakes) = mistakes.as_ref().filter(|_| fits) {
+        saved().for_each(|(_, (input, array))| data.extend_from_slice(&(array.read)(0, input.size())));
+        data.extend(mistakes.expected.iter().flat_map(|expected| expected.to_bytes()));
+    }
+    let (ggml_op, ggml_op_number) = tensor.ggml_op();
+    let operation = Operation {
+        ggml_op: ggml_op.into(),
+        ggml_op_number,
+        parameters: node.parameters,
+        inputs: arguments.iter().enumerate().map(|(place, input)| layout(input, !is_written(tensor, place))).collect(),
+        output: layout(tensor, false),
+        overwrites: arguments.iter().position(|input| input.is_memory_of(tensor)),
+        errors: mistakes.map(|mistakes| mistakes.map),
+        ..Operation::default()
+    };
+    (operation, data)
+}
+
 impl Auditor {
-    pub fn new(model: &Path) -> io::Result<Auditor> {
-        let file = File::open(model)?;
-        let header = Header::parse(BufReader::new(&file)).map_err(io::Error::other)?;
-        let offsets = header.tensors.into_iter().map(|it| (it.name, (header.data_start + it.offset, it.stored_as)));
-        let (audit, projections) = Default::default();
-        Ok(Auditor { audit, file, offsets: offsets.collect(), projections, copies: Vec::new(), nodes: 0 })
+    pub fn new(weights: WeightFile, exports: bool) -> Auditor {
+        let (audit, checker) = Default::default();
+        Auditor { audit, weights, checker, exports, copies: Vec::new(), nodes: 0 }
     }
 
-    fn check(&mut self, node: &TensorRef) -> Option<Checked> {
-        let (arguments, copies, file) = (node.arguments(), std::mem::take(&mut self.copies), &self.file);
-        let mut inputs = Vec::new();
-        for (tensor, copy) in arguments.iter().zip(&copies) {
-            let weight = weight_behind(tensor);
-            let in_file = weight.as_ref().and_then(|name| self.offsets.get(name));
-            let in_file = in_file.filter(|(_, stored_as)| stored_as.name.eq_ignore_ascii_case(&tensor.element_type));
-            // Two views of one weight are two matrices.
-            let weight = weight.map(|name| format!("{name} {}", tensor.offset()));
-            inputs.push(match (copy, in_file) {
-                (Some(bytes), _) => array(tensor, None, |start, length| bytes[start..][..length].to_vec()),
-                (_, Some(&(offset, _))) => array(tensor, weight, move |start, length| {
-                    let (mut file, mut bytes) = (file, vec![0; length]);
-                    let at = SeekFrom::Start(offset + (tensor.offset() + start) as u64);
-                    file.seek(at).and_then(|_| file.read_exact(&mut bytes)).expect("the model's file is still whole");
-                    bytes
-                }),
-                _ if REPACKED.iter().any(|word| tensor.backend().contains(word)) => None,
-                _ => array(tensor, weight, move |start, length| bytes_of(tensor, start, length)),
-            }?);
-        }
+    fn audit(&mut self, tensor: &TensorRef) -> Option<()> {
+        let arguments = tensor.arguments();
+        let inputs = arguments.iter().zip(&self.copies).map(|(it, copy)| input(it, copy.as_deref(), &self.weights));
         // A cache is too large to fetch, and anything else is quicker in one piece.
-        let whole = node.viewed().is_none().then(|| bytes_of(node, 0, usize::MAX));
-        let read = |start, length| {
-            whole.as_ref().map_or_else(|| bytes_of(node, start, length), |it| it[start..][..length].to_vec())
-        };
-        let backend = node.backend();
-        let audited = Node {
-            operation: &node.operation,
-            inputs,
-            output: array(node, None, read)?,
-            parameters: node.parameters(),
-            is_coarse: !backend.starts_with("CPU") || !cfg!(target_arch = "x86_64"),
-            seed: self.nodes,
-        };
-        let deviation = audit::check(&audited, &mut self.projections)?;
-        let typed = match node.operation.as_str() {
-            "MUL_MAT" | "MUL_MAT_ID" | "GET_ROWS" => &arguments[0],
-            "FLASH_ATTN_EXT" => &arguments[1],
-            _ => node,
-        };
-        let operands: Vec<String> = arguments.iter().map(|it| argument(it).to_string()).collect();
-        Some(Checked {
-            op: node.operation.clone(),
-            element_type: typed.element_type.to_lowercase(),
-            name: arguments.iter().find_map(weight_behind).unwrap_or(node.name.clone()),
-            error: deviation.error,
-            limit: deviation.limit,
-            rounding: deviation.rounding.into(),
-            operands: operands.join(", "),
-            backend,
-            nodes: 1,
-        })
+        let whole = tensor.viewed().is_none().then(|| tensor.bytes(0, usize::MAX));
+        let output = whole.as_ref().map_or_else(|| array_in_place(tensor), |bytes| array_of_copy(tensor, bytes))?;
+        let node = arrays::node(tensor, inputs.collect::<Option<_>>()?, output, self.nodes);
+        let deviation = check(&mut self.checker, tensor, &arguments, &node)?;
+        let describe = || arrays::checked(tensor.operation, tensor, deviation);
+        if self.exports && self.audit.first_wrong.is_none() && deviation.excess() > 1.0 {
+            let (operation, data) = export(&mut self.checker, tensor, &arguments, &node);
+            self.audit.export = Some((Operation { node: describe(), ..operation }, data.into()));
+        }
+        self.audit.add(tensor.operation, arrays::kernel_type(tensor, &arguments), deviation.excess(), describe);
+        Some(())
     }
 }
 
 impl Observer for Auditor {
-    fn before(&mut self, node: &TensorRef) {
-        if computes(node) {
-            let is_written = |place: usize| matches!((node.operation.as_str(), place), ("SET_ROWS", 2) | ("CPY", 1));
+    fn before(&mut self, node: &TensorRef) -> bool {
+        if node.computes() {
             let copy = |(place, tensor): (usize, &TensorRef)| {
-                (!is_written(place) && weight_behind(tensor).is_none()).then(|| bytes_of(tensor, 0, usize::MAX))
+                let is_safe = is_written(node, place) || tensor.weight_behind().is_some() || tensor.outlasts(node);
+                (!is_safe).then(|| tensor.bytes(0, usize::MAX).into_owned())
             };
             self.copies = node.arguments().iter().enumerate().map(copy).collect();
         }
+        // What computes nothing must not share a turn with the next node, or the backend could fuse across it.
+        true
     }
 
     fn after(&mut self, node: &TensorRef) {
-        if computes(node) {
+        if node.computes() {
             self.nodes += 1;
-            match self.check(node) {
-                Some(checked) => self.audit.add(checked),
-                None => *self.audit.unchecked.entry(node.operation.clone()).or_default() += 1,
+            // A wrong node can hand on an index that is out of range. That must not pass for a crash of llama.cpp's.
+            if !matches!(catch_unwind(AssertUnwindSafe(|| self.audit(node))), Ok(Some(()))) {
+                *self.audit.unchecked.entry(node.operation.into()).or_default() += 1;
             }
+            outbox::operation_ended();
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::feed::{Entry, Llama};
 use super::outbox;
 use super::protocol::{LibraryPaths, Settings};
-use crate::model::TensorType;
+use super::tensor::{RawTensor, TensorRef};
 use crate::result::Device;
 use crate::sys::{libraries, own_process};
 
@@ -20,26 +20,11 @@ struct RawDevice {
     is_gpu: bool,
 }
 
-#[repr(C)]
-struct RawTensor {
-    name: *const c_char,
-    operation: *const c_char,
-    element_type: *const c_char,
-    buffer: *const c_char,
-    shape: [i64; 4],
-    strides: [usize; 4],
-    bytes: usize,
-    offset: usize,
-    viewed: *const c_void,
-    parameters: [i32; 16],
-    to_float: Option<unsafe extern "C" fn(*const u8, *mut f32, i64)>,
-}
-
-type Observer = unsafe extern "C" fn(*mut c_void, *const c_void, bool);
+type Observer = unsafe extern "C" fn(*mut c_void, *const c_void, bool) -> bool;
 
 /// Mirrors `FUNCTIONS` in adapter.c, in order.
 #[repr(C)]
-struct Table {
+pub struct Table {
     start: unsafe extern "C" fn(bool, extern "C" fn()),
     load_backends: unsafe extern "C" fn(*const c_char),
     backend_init: unsafe extern "C" fn(),
@@ -67,9 +52,11 @@ struct Table {
     can_shift: unsafe extern "C" fn() -> bool,
     shift: unsafe extern "C" fn(i32, i32),
     observe: unsafe extern "C" fn(Option<Observer>, *mut c_void),
-    describe_tensor: unsafe extern "C" fn(*const c_void, *mut RawTensor),
-    argument: unsafe extern "C" fn(*const c_void, usize) -> *const c_void,
-    read_tensor: unsafe extern "C" fn(*const c_void, *mut u8, usize, usize),
+    pub describe_tensor: unsafe extern "C" fn(*const c_void, *mut RawTensor),
+    pub argument: unsafe extern "C" fn(*const c_void, usize) -> *const c_void,
+    pub read_tensor: unsafe extern "C" fn(*const c_void, *mut u8, usize, usize),
+    pub write_tensor: unsafe extern "C" fn(*const c_void, *const u8, usize, usize),
+    pub compute_on_cpu: unsafe extern "C" fn(*const c_void, *const *const u8, *mut u8) -> bool,
     has_memory: unsafe extern "C" fn() -> bool,
     version: unsafe extern "C" fn() -> *const c_char,
 }
@@ -215,17 +202,17 @@ impl Adapter {
         fill(32, |text, room| unsafe { (self.table.piece)(token as i32, text, room) })
     }
 
-    /// Decodes, and shows `observer` each node before it is computed and, with `true`, after. The
-    /// context needs the setting `trace`.
+    /// Decodes, and shows `observer` each node before it is computed. If it answers `true`, it sees the node again,
+    /// with `true`, afterwards. The context needs the setting `trace`.
     pub fn decode_observed(
         &mut self,
         entries: &[Entry],
-        observer: &mut dyn FnMut(&TensorRef, bool),
+        observer: &mut dyn FnMut(&TensorRef, bool) -> bool,
     ) -> Result<(), String> {
-        type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef, bool));
-        unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void, is_computed: bool) {
+        type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef, bool) -> bool);
+        unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void, is_computed: bool) -> bool {
             let (table, observer) = unsafe { &mut *state.cast::<State>() };
-            unsafe { TensorRef::at(table, tensor) }.inspect(|tensor| observer(tensor, is_computed));
+            unsafe { TensorRef::at(table, tensor) }.is_some_and(|tensor| observer(&tensor, is_computed))
         }
         let mut state: State = (self.table, observer);
         // SAFETY: llama.cpp calls back on this thread and only during the decode, which `state` outlives.
@@ -240,84 +227,6 @@ impl Adapter {
         let result = call(self.table);
         self.decode_time += start.elapsed();
         result
-    }
-}
-
-/// A tensor of the graph that is being computed. It can't outlive the callback that got it.
-pub struct TensorRef<'a> {
-    table: &'a Table,
-    pointer: *const c_void,
-    raw: RawTensor,
-    pub name: String,
-    pub operation: String,
-    pub element_type: String,
-    pub shape: [i64; 4],
-    /// In bytes.
-    pub strides: [usize; 4],
-}
-
-impl<'a> TensorRef<'a> {
-    /// # Safety
-    /// `pointer` is null, or a tensor that lives for `'a`.
-    unsafe fn at(table: &'a Table, pointer: *const c_void) -> Option<TensorRef<'a>> {
-        (!pointer.is_null()).then(|| unsafe {
-            let mut raw: RawTensor = std::mem::zeroed();
-            (table.describe_tensor)(pointer, &mut raw);
-            let [name, operation, element_type] =
-                [raw.name, raw.operation, raw.element_type].map(|text| owned(text).unwrap_or_default());
-            TensorRef { table, pointer, name, operation, element_type, shape: raw.shape, strides: raw.strides, raw }
-        })
-    }
-
-    pub fn address(&self) -> usize {
-        self.pointer.addr()
-    }
-
-    /// Whether no operation makes it: a weight, a cache, an input, or a copy from another backend.
-    pub fn is_leaf(&self) -> bool {
-        self.operation == "NONE"
-    }
-
-    pub fn arguments(&self) -> Vec<TensorRef<'a>> {
-        (0..).map_while(|at| unsafe { TensorRef::at(self.table, (self.table.argument)(self.pointer, at)) }).collect()
-    }
-
-    /// The tensor whose memory it shares.
-    pub fn viewed(&self) -> Option<TensorRef<'a>> {
-        unsafe { TensorRef::at(self.table, self.raw.viewed) }
-    }
-
-    /// In bytes, within the memory that it shares.
-    pub fn offset(&self) -> usize {
-        self.raw.offset
-    }
-
-    /// By its buffer. A device's pinned host buffer is where the CPU computes.
-    pub fn backend(&self) -> String {
-        unsafe { owned(self.raw.buffer) }.filter(|name| !name.ends_with("_Host")).unwrap_or("CPU".into())
-    }
-
-    pub fn parameters(&self) -> [i32; 16] {
-        self.raw.parameters
-    }
-
-    /// The build's plain C code for a quantized type.
-    pub fn dequantizer(&self) -> Option<impl Fn(&[u8], &mut [f32]) + 'static> {
-        let (to_float, stored_as) = (self.raw.to_float?, TensorType::named(&self.element_type)?);
-        Some(move |bytes: &[u8], values: &mut [f32]| {
-            assert_eq!(bytes.len() as u64 * stored_as.block, values.len() as u64 * stored_as.bytes);
-            // SAFETY: the lengths agree with the type's blocks.
-            unsafe { to_float(bytes.as_ptr(), values.as_mut_ptr(), values.len() as i64) }
-        })
-    }
-
-    /// Replaces `bytes` with up to `most` of the tensor's, from wherever it lies.
-    pub fn read(&self, offset: usize, most: usize, bytes: &mut Vec<u8>) {
-        bytes.resize(most.min(self.raw.bytes.saturating_sub(offset)), 0);
-        if !bytes.is_empty() {
-            // SAFETY: the range lies within both the tensor and `bytes`.
-            unsafe { (self.table.read_tensor)(self.pointer, bytes.as_mut_ptr(), offset, bytes.len()) }
-        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! A context whose graphs are shown to an observer, node by node.
 
-use super::binding::{Adapter, TensorRef};
+use super::binding::Adapter;
 use super::feed::{Entry, Llama};
+use super::tensor::TensorRef;
 
 pub trait Observer {
     /// Whether it wants to see this decode call.
@@ -9,8 +10,11 @@ pub trait Observer {
         true
     }
 
-    /// The node's inputs are ready, and an operation that works in place has yet to overwrite them.
-    fn before(&mut self, _node: &TensorRef) {}
+    /// The node's inputs are ready, and an operation that works in place has yet to overwrite them. With `false`, the
+    /// node is computed together with the next ones, which the backend may fuse, and isn't shown again.
+    fn before(&mut self, _node: &TensorRef) -> bool {
+        true
+    }
 
     fn after(&mut self, node: &TensorRef);
 
@@ -36,7 +40,10 @@ impl Llama for Observed<'_> {
             return self.adapter.decode(entries);
         }
         let mut show = |node: &TensorRef, is_computed| {
-            if is_computed { self.observer.after(node) } else { self.observer.before(node) }
+            if is_computed {
+                self.observer.after(node);
+            }
+            is_computed || self.observer.before(node)
         };
         self.adapter.decode_observed(entries, &mut show)
     }

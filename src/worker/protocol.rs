@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Batching, Route};
-use crate::result::{Audit, Device, Graph, KeptRows, RowScore};
+use crate::result::{Audit, Auditing, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;
@@ -57,7 +57,7 @@ pub enum Request {
 pub enum Observing {
     /// Records the tensors of the calls from this position on.
     TraceFrom(u32),
-    Audit,
+    Audit(Auditing),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -90,7 +90,7 @@ pub enum Response {
         vocabulary: usize,
         decode_nanos: u64,
         graph: Option<Graph>,
-        audit: Option<Audit>,
+        audit: Option<Box<Audit>>,
         declined: Option<String>,
     },
     Refused(String),

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use super::auditor::Auditor;
 use super::binding::Adapter;
 use super::feed::{Llama, evaluate};
+use super::fusion::Unfused;
 use super::observed::Observed;
 use super::outbox;
 use super::protocol::{self, Description, Observing, Request, Response};
 use super::trace::Tracer;
+use super::weight_file::WeightFile;
 use crate::case::{Batching, Knob, Route};
 use crate::model::NOT_CAUSAL;
-use crate::result::{KeptRows, RowScore, little_endian};
+use crate::result::{Auditing, KeptRows, RowScore, little_endian};
 use crate::sys::{libraries, own_process};
 
 pub const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
@@ -128,8 +130,17 @@ impl Worker {
                 let mut tracer = Tracer::new(position);
                 (feed(&mut Observed { adapter, observer: &mut tracer }), Some(tracer.finish()), None)
             }
-            Some(Observing::Audit) => match Auditor::new(&self.model) {
-                Ok(mut auditor) => (feed(&mut Observed { adapter, observer: &mut auditor }), None, Some(auditor.audit)),
+            Some(Observing::Audit(Auditing::Fusion)) => {
+                let mut unfused = Unfused::default();
+                let first = feed(&mut Observed { adapter, observer: &mut unfused });
+                let mut fused = unfused.into_fused();
+                (first.and_then(|_| feed(&mut Observed { adapter, observer: &mut fused })), None, Some(fused.audit))
+            }
+            Some(Observing::Audit(auditing)) => match WeightFile::open(&self.model) {
+                Ok(weights) => {
+                    let mut auditor = Auditor::new(weights, auditing == Auditing::Export);
+                    (feed(&mut Observed { adapter, observer: &mut auditor }), None, Some(auditor.audit))
+                }
                 Err(error) => return Response::Unsupported(format!("the model's weights can't be read: {error}")),
             },
         };
@@ -140,7 +151,7 @@ impl Worker {
             vocabulary,
             decode_nanos,
             graph,
-            audit,
+            audit: audit.map(Box::new),
         })
     }
 }

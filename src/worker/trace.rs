@@ -5,14 +5,12 @@
 
 use std::collections::HashMap;
 
-use super::binding::TensorRef;
 use super::feed::Entry;
 use super::observed::Observer;
+use super::tensor::{OUTPUT, TensorRef};
 use crate::case::fingerprint;
-use crate::result::{Argument, Graph, Node, NodeId, Sketch, is_view};
+use crate::result::{Graph, Node, NodeId, Sketch, is_view};
 
-/// llama.cpp's name for the logits, which are the last node of a pass.
-const OUTPUT: &str = "result_output";
 /// A device's tensors are fetched in pieces of about this size.
 const WINDOW_BYTES: usize = 4 << 20;
 
@@ -33,27 +31,11 @@ struct Pass {
     twins: HashMap<u64, u32>,
 }
 
-/// The name of the original, where this is a copy named `BACKEND#name#N`.
-fn original_name(name: &str) -> Option<&str> {
-    name.split('#').nth(1)
-}
-
-pub fn weight_name<'a>(tensor: &'a TensorRef) -> Option<&'a str> {
-    let name = original_name(&tensor.name).unwrap_or(&tensor.name);
-    let is_weight = name.starts_with("blk.") || name.ends_with(".weight") || name.ends_with(".bias");
-    (tensor.is_leaf() && is_weight && !name.contains(' ')).then_some(name)
-}
-
-pub fn argument(tensor: &TensorRef) -> Argument {
-    let weight = weight_name(tensor).map(String::from);
-    Argument { weight, element_type: tensor.element_type.clone(), shape: tensor.shape }
-}
-
 impl Pass {
     fn source(&self, tensor: &TensorRef) -> Source {
-        let copied = || self.by_name.get(&(original_name(&tensor.name)?.to_owned(), tensor.shape));
+        let copied = || self.by_name.get(&(tensor.original_name()?.to_owned(), tensor.shape));
         let known = self.by_address.get(&tensor.address()).or_else(|| self.writers.get(&tensor.address()));
-        let leaf = || Source { id: fingerprint(&weight_name(tensor)), is_computed: false };
+        let leaf = || Source { id: fingerprint(&tensor.weight_name()), is_computed: false };
         known.or_else(copied).copied().unwrap_or_else(leaf)
     }
 }
@@ -62,17 +44,16 @@ impl Pass {
 struct Recorder {
     graph: Graph,
     pass: Pass,
-    window: Vec<u8>,
 }
 
 impl Recorder {
     fn record(&mut self, tensor: &TensorRef) {
         let arguments = tensor.arguments();
         let sources: Vec<Source> = arguments.iter().map(|argument| self.pass.source(argument)).collect();
-        let weight = arguments.iter().find_map(weight_name);
-        let operation = tensor.operation.as_str();
+        let weight = arguments.iter().find_map(TensorRef::weight_name);
+        let operation = tensor.operation;
         let is_landmark = weight.is_some() && matches!(operation, "MUL_MAT" | "MUL_MAT_ID" | "MUL");
-        let cache = tensor.viewed().filter(|viewed| viewed.is_leaf() && original_name(&viewed.name).is_none());
+        let cache = tensor.viewed().filter(|viewed| viewed.is_leaf() && viewed.original_name().is_none());
         let id = if is_landmark {
             fingerprint(&(operation, weight))
         } else {
@@ -86,10 +67,11 @@ impl Recorder {
         };
         // A state that earlier ubatches left is not recorded: it would take the blame for the operation that made it.
         let is_embedding = weight.is_some() && operation == "GET_ROWS";
-        let source = Source { id, is_computed: is_embedding || sources.iter().any(|source| source.is_computed) };
+        let is_computed = is_embedding || sources.iter().any(|source| source.is_computed);
+        let source = Source { id, is_computed: is_computed && !tensor.is_skipped() };
         let order = self.pass.by_address.len();
         self.pass.by_address.insert(tensor.address(), source);
-        self.pass.by_name.insert((tensor.name.clone(), tensor.shape), source);
+        self.pass.by_name.insert((tensor.name.into(), tensor.shape), source);
         if !source.is_computed {
             return;
         }
@@ -102,15 +84,15 @@ impl Recorder {
         if !self.graph.nodes.contains_key(&id) {
             let inherited = inputs.iter().filter_map(|(_, id)| self.graph.nodes.get(id)?.layer).max();
             let node = Node {
-                name: tensor.name.trim().to_owned(),
-                layer: layer(&tensor.name, weight, inherited),
-                operation: tensor.operation.clone(),
-                element_type: tensor.element_type.clone(),
+                name: tensor.name.into(),
+                layer: layer(tensor.name, weight, inherited),
+                operation: tensor.operation.into(),
+                element_type: tensor.element_type.into(),
                 shape: tensor.shape,
-                backend: tensor.backend(),
+                backend: tensor.backend().into(),
                 is_landmark,
                 order,
-                arguments: arguments.iter().map(argument).collect(),
+                arguments: arguments.iter().map(TensorRef::as_argument).collect(),
                 ..Node::default()
             };
             self.graph.nodes.insert(id, node);
@@ -121,7 +103,7 @@ impl Recorder {
             node.shape = tensor.shape;
         }
         if cache.is_none() {
-            measure(tensor, &mut node.sketch, &mut self.window);
+            measure(tensor, &mut node.sketch);
         }
         if tensor.name == OUTPUT {
             self.graph.outputs.insert(id);
@@ -149,8 +131,8 @@ fn layer(name: &str, weight: Option<&str>, inherited: Option<u32>) -> Option<u32
 }
 
 /// Adds the tensor's rows, in the order in which they lie in memory. Transposed and quantized tensors are left out.
-fn measure(tensor: &TensorRef, sketch: &mut Sketch, window: &mut Vec<u8>) {
-    let (width, decode): (usize, fn(&[u8]) -> f32) = match tensor.element_type.as_str() {
+fn measure(tensor: &TensorRef, sketch: &mut Sketch) {
+    let (width, decode): (usize, fn(&[u8]) -> f32) = match tensor.element_type {
         "f32" => (4, |bytes| f32::from_ne_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])),
         "i32" => (4, |bytes| i32::from_ne_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]) as f32),
         "f16" => (2, |bytes| half::f16::from_ne_bytes([bytes[0], bytes[1]]).to_f32()),
@@ -163,12 +145,12 @@ fn measure(tensor: &TensorRef, sketch: &mut Sketch, window: &mut Vec<u8>) {
     let mut outer = [1, 2, 3].map(|axis| (tensor.strides[axis], tensor.shape[axis] as usize));
     outer.sort_unstable();
     let row_bytes = tensor.shape[0] as usize * width;
-    let mut held = 0..0;
+    let (mut held, mut window) = (0..0, Default::default());
     for row in 0..outer.iter().map(|(_, length)| length).product() {
         let step = |(offset, rest), (stride, length): &(usize, usize)| (offset + rest % length * stride, rest / length);
         let (start, _): (usize, usize) = outer.iter().fold((0, row), step);
         if start < held.start || start + row_bytes > held.end {
-            tensor.read(start, WINDOW_BYTES.max(row_bytes), window);
+            window = tensor.bytes(start, WINDOW_BYTES.max(row_bytes));
             held = start..start + window.len();
         }
         let Some(bytes) = window.get(start - held.start..start - held.start + row_bytes) else { return };

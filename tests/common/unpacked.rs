@@ -76,6 +76,12 @@ impl Unpacked {
         Outcome::of(self.command(&programs[0]).args(models).args(&programs[1..]))
     }
 
+    /// Compiles and runs a repro.c that holds one operation.
+    pub fn operation(&self, prefix: &str) -> Outcome {
+        let program = self.compile(Path::new(prefix), &["-lggml", "-lggml-base", "-ldl"]);
+        Outcome::of(self.command(program).arg(self.folder.join("operation.bin")))
+    }
+
     /// Whether anything in [`HOSTILE_TEXT`] was run as a command.
     pub fn ran_the_text(&self) -> bool {
         walkdir::WalkDir::new(self.elsewhere.path()).into_iter().flatten().any(|entry| entry.file_name() == "ran")

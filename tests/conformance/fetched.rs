@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::common::{Outcome, Sandbox, repository};
 
-fn fetched(name: &str) -> String {
+pub fn fetched(name: &str) -> String {
     let cache = std::env::var_os("PPLFUZZ_TEST_CACHE").expect("run these tests with scripts/conformance");
     let path = PathBuf::from(cache).join(name);
     assert!(path.exists(), "{} is missing; scripts/fetch gets it", path.display());

@@ -8,6 +8,7 @@ mod engines;
 mod explain;
 mod fetched;
 mod gate;
+mod kernels;
 mod models;
 mod reports;
 mod search;

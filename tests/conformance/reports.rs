@@ -159,7 +159,7 @@ fn a_flaky_fault_between_two_texts_shows_on_repeating() {
 
 /// Loads a page in a headless browser, which must neither complain nor ask for anything. Returns the document.
 #[track_caller]
-fn assert_loads_alone(page: &Path) -> String {
+pub fn assert_loads_alone(page: &Path) -> String {
     let profile = tempfile::tempdir().unwrap();
     let mut browser = Command::new("chromium");
     browser.args(["--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr", "--dump-dom"]);

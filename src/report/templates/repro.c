@@ -82,6 +82,11 @@ static ggml_backend_buffer_type_t buffer_type(const char *name) {
     return NULL;
 }
 {% endif %}
+{% if observes %}
+
+/* Asking for every node makes llama.cpp compute them one at a time. */
+static inline bool each_node(struct ggml_tensor *node, bool ask, void *data) { return (void)node, (void)ask, (void)data, true; }
+{% endif %}
 {% if frees %}
 
 /* Freed memory is overwritten, so that output which is never written can't inherit right values. */

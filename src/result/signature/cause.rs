@@ -48,6 +48,9 @@ fn symptom(Evidence { case, comparison, .. }: &Evidence, trace: Option<&Trace>) 
         Relation::Given => "between the given sides".into(),
         relation => format!("in the {relation} relation"),
     };
+    if let Some(node) = comparison.wrong_node() {
+        return (format!("wrong values from {}", node.op), false);
+    }
     match (comparison.failure(), comparison.verdict, trace) {
         (Some(failure), verdict, _) if failure.stage == Stage::Tokenize => {
             (format!("{verdict} in the tokenizer{tokenizer}"), true)

@@ -135,6 +135,11 @@ impl Site {
         let call = [&case.b, &case.a].into_iter().find_map(|run| run.route.last_cache_call());
         // Sides that differ in nothing but their cache calls need no shrinking to blame those.
         let call = call.filter(|_| is_shrunk || (case.relation != Relation::Given && case.a.route != case.b.route));
+        if let Some(node) = comparison.wrong_node().filter(|_| comparison.verdict.is_bad_logits()) {
+            // In ggml's own spelling, as a trace has it.
+            let weights = node.op.contains("MUL_MAT").then(|| node.element_type.replace("_k", "_K"));
+            return Site::Operation { name: node.op.clone(), weights };
+        }
         match (comparison.failure(), call, trace.and_then(|trace| trace.culprit.as_ref())) {
             (Some(failure), ..) => Site::Failure(FailureSite::of(failure, build)),
             _ if !comparison.verdict.is_bad_logits() => Site::Verdict(comparison.verdict),

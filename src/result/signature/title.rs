@@ -29,7 +29,8 @@ impl Finding {
             Site::Operation { name, .. } => {
                 title = format!("{name} gives {outcome}");
                 title.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
-                detail = culprit.map(operands);
+                let audited = self.minimal.comparison.wrong_node().map(|node| node.operands.clone());
+                detail = audited.or(culprit.map(operands));
             }
             Site::Verdict(Verdict::Rounding) => title += "Last bits differ",
             Site::Verdict(Verdict::Tokens) => title += "One text is tokenized in two ways",

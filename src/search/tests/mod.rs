@@ -3,6 +3,7 @@
 mod drawing;
 mod findings;
 mod gate;
+mod kernels;
 mod stored;
 mod time;
 
@@ -47,6 +48,8 @@ impl Campaign {
             space: Space::new(sides.clone(), None, &Testbed::of(&builds, 2), 64, None),
             models: None,
             families: vec!["llama".into()],
+            aim: Default::default(),
+            reach: None,
             are_models_named: false,
             large_activations: false,
             texts: Vec::new(),

@@ -193,7 +193,7 @@ impl LibraryEngine {
             {
                 self.library.time_a_run(start.elapsed().as_secs_f64(), usual);
                 self.decode_time += Duration::from_nanos(decode_nanos);
-                Ok((Scores { vocabulary, rows, declined, audit, ..scores }, graph))
+                Ok((Scores { vocabulary, rows, declined, audit: audit.map(|audit| *audit), ..scores }, graph))
             }
             _ => Err(self.workers.remove(0).garbled(Stage::Decode)),
         }
@@ -225,16 +225,13 @@ impl Engine for LibraryEngine {
     }
 
     fn run(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
-        Ok(self.run_in_order(run, options, Tracing::Off)?.0)
+        let tracing = options.auditing.map_or(Tracing::Off, |auditing| Tracing::On(Observing::Audit(auditing)));
+        Ok(self.run_in_order(run, options, tracing)?.0)
     }
 
     fn trace(&mut self, run: &Run, options: &RunOptions, from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
         let (scores, graph) = self.run_in_order(run, options, Tracing::On(Observing::TraceFrom(from)))?;
         Ok(graph.map(|graph| (scores, graph)))
-    }
-
-    fn audit(&mut self, run: &Run, options: &RunOptions) -> Result<Scores, Stop> {
-        Ok(self.run_in_order(run, options, Tracing::On(Observing::Audit))?.0)
     }
 
     fn set_timeout(&mut self, timeout: Timeout) {

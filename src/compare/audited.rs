@@ -1,0 +1,51 @@
+//! Runs whose nodes are checked against exact arithmetic.
+
+use super::{Harness, Which};
+use crate::case::{Case, Run};
+use crate::error::Result;
+use crate::result::{Audit, Auditing, Comparison, Failure, KeptRows, Operation, Scores, Verdict};
+use crate::target::RunOptions;
+
+impl Harness {
+    /// One run in a fresh context, with the [audit](Scores::audit) of its nodes where the engine can see them.
+    pub fn audit(&mut self, which: Which, run: &Run, auditing: Auditing) -> Result<Result<Scores, Failure>> {
+        let options = RunOptions { auditing: Some(auditing), ..RunOptions::fresh(KeptRows::Nothing) };
+        Ok(self.run_keeping(which, run, options)?.map(|kept| kept.scores))
+    }
+
+    /// `None` where the engine can't see the nodes, or the run fails.
+    fn audit_of(&mut self, which: Which, run: &Run, auditing: Auditing) -> Result<Option<Audit>> {
+        if !self.builds[which as usize].capabilities().tracing {
+            return Ok(None);
+        }
+        Ok(self.audit(which, run, auditing)?.ok().and_then(|scores| scores.audit))
+    }
+
+    /// A second opinion on a difference. It is `wrong` if a node is, and the other side doesn't share that.
+    pub fn audit_sides(&mut self, case: &Case, comparison: &mut Comparison) -> Result<()> {
+        comparison.a.audit = self.audit_of(Which::A, &case.a, Auditing::Nodes)?.as_ref().map(Audit::summary);
+        comparison.b.audit = self.audit_of(Which::B, &case.b, Auditing::Nodes)?.as_ref().map(Audit::summary);
+        if comparison.wrong_node().is_some() {
+            comparison.verdict = comparison.verdict.max(Verdict::Wrong);
+        }
+        Ok(())
+    }
+
+    /// For a `kernels` case whose nodes are right, and whose logits differ all the same.
+    pub(super) fn audit_fusion(&mut self, case: &Case, comparison: &mut Comparison) -> Result<()> {
+        let fused = self.audit_of(Which::B, &case.b, Auditing::Fusion)?.map(|audit| audit.summary().worst);
+        if let Some((summary, fused)) = comparison.b.audit.as_mut().zip(fused.flatten()) {
+            summary.worst = summary.worst.take().filter(|worst| worst.excess() >= fused.excess()).or(Some(fused));
+        }
+        Ok(())
+    }
+
+    /// The run's first wrong node, if it has one.
+    pub fn export(&mut self, which: Which, run: &Run) -> Result<Option<Operation>> {
+        let exported = self.audit_of(which, run, Auditing::Export)?.and_then(|audit| audit.export);
+        let mut threads = vec![run.side.knobs.threads(), run.side.knobs.batch_threads()];
+        threads.dedup();
+        let variables = run.side.environment();
+        Ok(exported.map(|(operation, data)| Operation { threads, variables, data: data[..].into(), ..operation }))
+    }
+}
