@@ -36,9 +36,8 @@ pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<
         ("report.html", page::render(finding, &facts)),
     ];
     let has_program = !operation::is_the_fault(finding);
-    files.extend(
-        has_program.then(|| ("repro.c", program::render(finding, &Subject::lead(finding, Reproducer::Program)))),
-    );
+    let program = has_program.then(|| program::render(finding, &Subject::lead(finding, Reproducer::Program)));
+    files.splice(1..1, program.map(|program| ("repro.c", program)));
     let twin_stock = Subject::twin(finding, Reproducer::Script).map(|twin| script::Stock::new(twin, None));
     files.extend(twin_stock.map(|stock| ("twin-repro.sh", script::render(finding, &stock))));
     let twin = Subject::twin(finding, Reproducer::Program);

@@ -8,6 +8,7 @@ use super::{Hit, Triage};
 use crate::case::{Case, Expect, Model, Relation};
 use crate::compare::Mode;
 use crate::error::Result;
+use crate::model::WeightType;
 use crate::result::{
     Condition, Evidence, FailureSite, Finding, Likeness, Match, Rate, Role, Signature, Site, Status, Verdict,
     conditions,
@@ -16,6 +17,8 @@ use crate::{explain, shrink};
 
 /// A hit whose trace takes longer than this is sorted without one.
 const SORTING_TIME: Duration = Duration::from_secs(3);
+/// Two types may each have a bug of their own. A case that fails in this many points to code that they share.
+const TYPES_OF_SHARED_CODE: usize = 3;
 
 /// What can be told of a hit before it is confirmed.
 pub struct Suspect {
@@ -56,8 +59,39 @@ impl Triage<'_> {
         bugs.retain(|bug| among(bug) && bug.is_on(&suspect.finding.builds));
         bugs.sort_by_key(|bug| std::cmp::Reverse(bug.signature.site.likeness(&suspect.signature.site)));
         for bug in bugs {
-            if self.accounts_for(&bug, suspect)? {
+            let retyped = self.in_type_of(&bug, suspect)?;
+            if self.accounts_for(&bug, retyped.as_ref().unwrap_or(suspect))? {
                 return Ok(Some(bug));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The hit on the bug's type of weights, where its wrong node is no matter of one type's kernel.
+    fn in_type_of(&mut self, bug: &Bug, suspect: &Suspect) -> Result<Option<Suspect>> {
+        let (known, hit) = (&bug.signature.site, &suspect.signature.site);
+        let is_other_type = known.is_same_operation(hit) && known.likeness(hit) == Likeness::Different;
+        let node = suspect.finding.minimal.comparison.wrong_node().filter(|_| is_other_type);
+        let (Some(node), Some(recipe), Some(of_bug)) =
+            (node, suspect.case().recipe(), bug.finding.minimal.case.recipe())
+        else {
+            return Ok(None);
+        };
+        let (mut types, mut retyped) = (BTreeSet::from([node.element_type.clone()]), None);
+        let recipes = [&of_bug.weights].into_iter().chain(WeightType::ALL).map(|weights| recipe.with_weights(*weights));
+        for recipe in recipes.filter(|recipe| recipe.validate().is_ok()) {
+            let case = shrink::on_model(suspect.case(), &Model::Generated(recipe));
+            let comparison = self.harness.compare(&case, Mode::ReuseContext)?;
+            let shown = comparison.wrong_node().filter(|shown| shown.op == node.op);
+            let is_in_new_type = shown.is_some_and(|shown| types.insert(shown.element_type.clone()));
+            if retyped.is_none() {
+                if !is_in_new_type {
+                    break;
+                }
+                let builds = self.harness.builds().clone();
+                retyped = Some(self.suspect(&Hit { case, comparison, builds, histories: Default::default() })?);
+            } else if types.len() >= TYPES_OF_SHARED_CODE {
+                return Ok(retyped);
             }
         }
         Ok(None)
@@ -83,7 +117,8 @@ impl Triage<'_> {
         if !known.is_exact || hit.is_exact {
             // What is known or fixed is never shrunk, and the exit code doesn't hang on telling such bugs apart.
             let is_settled = !bug.is_accepted && bug.status.is_some_and(|status| status != Status::New);
-            return Ok(known.compare(hit) >= Match::Likely || (is_settled && likeness > Likeness::Different));
+            let is_alike = likeness > Likeness::Different || known.site.is_same_operation(&hit.site);
+            return Ok(known.compare(hit) >= Match::Likely || (is_settled && is_alike));
         }
         let has = |needed: &Condition| {
             matches!(needed, Condition::Family(_)) || suspect.conditions.iter().any(|it| it.is_like(needed))

@@ -173,6 +173,11 @@ impl Site {
         }
     }
 
+    /// On whatever types.
+    pub fn is_same_operation(&self, other: &Site) -> bool {
+        matches!((self, other), (Site::Operation { name, .. }, Site::Operation { name: other, .. }) if name == other)
+    }
+
     pub fn failure(&self) -> Option<&FailureSite> {
         if let Site::Failure(site) = self { Some(site) } else { None }
     }

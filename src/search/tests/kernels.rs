@@ -1,7 +1,7 @@
 //! Faults that only an audit shows, or pins on one side.
 
 use super::Campaign;
-use crate::case::{Knob, Model, Relation};
+use crate::case::{Model, Relation};
 use crate::model::{Aim, Dimension, Recipe, WeightType};
 use crate::result::{Status, Verdict};
 use crate::target::fake::{Fault, Request};
@@ -27,6 +27,19 @@ fn a_kernel_that_is_wrong_alike_on_both_sides_is_found_once_and_named_with_its_t
     let finding = ended.only_finding();
     assert!(finding.title().starts_with("MUL_MAT gives wrong values") && finding.title().ends_with("q5_0"));
     assert_eq!((finding.minimal.case.relation, finding.fully_shrunk), (Relation::Kernels, true));
+}
+
+#[test]
+fn a_fault_that_many_types_share_is_one_finding_and_faults_of_two_types_are_two() {
+    let saved = |is_faulty: fn(WeightType) -> bool| {
+        let script =
+            move |request: &Request| is_faulty(recipe(request).weights).then_some(Fault::Kernel("MUL_MAT", 0.01));
+        let campaign = Campaign::new(script).varying(&[Relation::Kernels]);
+        (campaign.run().listed().len(), campaign.saved())
+    };
+    assert_eq!(saved(|_| true), (1, 1));
+    assert_eq!(saved(|weights| weights.tensor_type().block == 256), (1, 1));
+    assert_eq!(saved(|weights| [WeightType::Q4_1, WeightType::Q5_0].contains(&weights)), (2, 2));
 }
 
 #[test]
@@ -64,7 +77,7 @@ fn a_difference_far_under_the_limit_is_audited_if_its_like_are_far_quieter() {
     };
     let ended = with_runs(aimed_at_q4_0(Campaign::new(script).varying(&[Relation::Ubatch])), 600).run();
     assert!(ended.verdicts.iter().all(|(verdict, excess)| *verdict != Verdict::Rounding || *excess < 0.01));
-    assert_eq!(ended.only_finding().minimal.case.b.side.knobs.get(Knob::Ubatch), Some("7"));
+    assert_eq!(ended.only_finding().minimal.case.b.batching().ubatch, 7);
 }
 
 #[test]
