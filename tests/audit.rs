@@ -10,8 +10,10 @@ use common::Sandbox;
 fn every_family_passes_with_nearly_all_of_its_nodes_checked() {
     let sandbox = Sandbox::new();
     let types = ["f32", "q4_0", "f16", "q4_k", "bf16", "q4_1", "mxfp4"].into_iter().cycle();
-    let flags = ["-fa on", "-fa off -ub 7", "-fa on -ctk q8_0 -ctv q8_0"].into_iter().cycle();
-    for ((family, weights), flags) in sandbox.families().iter().zip(types).zip(flags) {
+    let flags = ["-fa on", "-fa off -ub 7", "-fa on -ctk bf16 -ctv bf16"].into_iter().cycle();
+    let families = sandbox.families();
+    let each = families.iter().map(String::as_str).zip(types).zip(flags);
+    for ((family, weights), flags) in each.chain([(("llama", "q8_0"), "-fa on -ctk q8_0 -ctv q4_0")]) {
         let model = sandbox.model(family, weights);
         let audit = sandbox.run(&format!("audit -m {model} --json -- -c 40 {flags}")).exits(0).json();
         let [checked, unchecked] = ["checked", "unchecked"].map(|count| audit[count].as_u64().unwrap());
@@ -44,7 +46,7 @@ fn an_operation_that_the_run_lacks_is_refused_with_those_that_it_has() {
 #[test]
 fn an_aimed_search_stays_on_the_models_that_reach_its_operation() {
     let sandbox = Sandbox::new();
-    let line = "fuzz --op ssm_scan --type q8_0 --set width=64 --vary kernels,ubatch --max-tokens 16 --runs 30";
+    let line = "fuzz --op ssm_scan --type q8_0 --set ssm_state=32 --vary kernels,ubatch --max-tokens 16 --runs 30";
     let coverage = &sandbox.run(&format!("{line} --seed 1 -j 1 --json")).exits(0).json()["coverage"];
     let names = |part: &str| Vec::from_iter(coverage[part].as_object().unwrap().keys().cloned());
     assert_eq!(names("weights"), ["q8_0"]);
