@@ -207,6 +207,8 @@ static const char *add_metadata(const char *value) {
 /* Tracing. Without an observer no node is asked for, and the graph runs in one piece. */
 static bool on_node(struct ggml_tensor *node, bool is_question, void *unused) {
     (void)unused;
+    /* The scheduler asks while an input may still be on its way from another backend. */
+    if (observer && is_question) llama_synchronize(context);
     bool is_wanted = observer && observer(observer_state, node, !is_question);
     return !is_question || is_wanted;
 }

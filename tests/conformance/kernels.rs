@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::common::unpacked::Unpacked;
 use crate::common::{Outcome, Sandbox};
-use crate::fetched::{build, fetched, smollm2};
+use crate::fetched::{build, fetched, planted, smollm2};
 use crate::reports::assert_loads_alone;
 
 const SEARCH: &str = "--vary kernels --max-tokens 32 --runs 500 --seed 1 -j 1 --max-findings 1 --shrink-time 10s";
@@ -42,6 +42,14 @@ fn healthy_kernels_pass_on_a_build_with_blas_and_on_a_real_model() {
         let audit = sandbox.run(&format!("audit -m {} --json -- -c 16", smollm2(weights))).exits(0).json();
         assert_eq!(audit["unchecked"], 0, "{audit}");
     }
+}
+
+#[test]
+fn an_input_that_is_still_on_its_way_from_another_backend_is_waited_for() {
+    let sandbox = Sandbox::new();
+    sandbox.run("model new llama -o model.gguf").exits(0);
+    let audit = sandbox.run(&format!("audit -m model.gguf --a {} --op MUL --json", planted(&sandbox, "late")));
+    assert!(audit.exits(0).json()["ops"][0]["nodes"].as_u64().unwrap() > 0);
 }
 
 #[test]

@@ -13,7 +13,7 @@
 
 #include "llama.h"
 
-enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM, CRASH, MAMBA2, QUANTIZED, LOAD, UNLOADABLE };
+enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM, CRASH, MAMBA2, QUANTIZED, LOAD, UNLOADABLE, LATE };
 static const enum fault planted = FAULT;
 
 enum {
@@ -45,6 +45,8 @@ enum {
 static __typeof__(llama_decode) *real_decode;
 static __typeof__(llama_free) *real_free;
 static __typeof__(llama_model_load_from_file) *real_load;
+static __typeof__(llama_init_from_model) *real_init;
+static __typeof__(llama_synchronize) *real_synchronize;
 static void *(*operator_new)(size_t);
 
 static void give_up(const char *reason) {
@@ -66,6 +68,8 @@ __attribute__((constructor)) static void find_real_functions(void) {
     real_decode = find(real, "llama_decode");
     real_free = find(real, "llama_free");
     real_load = find(real, "llama_model_load_from_file");
+    real_init = find(real, "llama_init_from_model");
+    real_synchronize = find(real, "llama_synchronize");
     operator_new = find(real, "_Znwm");
 }
 
@@ -214,6 +218,37 @@ struct llama_model *llama_model_load_from_file(const char *path, struct llama_mo
     if (planted == LOAD) raise(SIGSEGV);
     if (planted == UNLOADABLE) fputs("error loading model: missing tensor 'output_norm.weight'\n", stderr);
     return planted == UNLOADABLE ? NULL : real_load(path, parameters);
+}
+
+/* As with a copy from another device, a node's input arrives only when someone waits for it, or the node runs. */
+
+static ggml_backend_sched_eval_callback users_callback;
+static float *late_place, late_value;
+
+static void let_input_arrive(void) {
+    if (late_place) *late_place = late_value;
+    late_place = NULL;
+}
+
+static bool ask_early(struct ggml_tensor *node, bool is_question, void *data) {
+    if (is_question && node->op == GGML_OP_MUL && node->ne[1] > 0) {
+        late_place = node->src[0]->data;
+        late_value = *late_place;
+        *late_place = 0;
+    }
+    bool answer = users_callback(node, is_question, data);
+    let_input_arrive();
+    return answer;
+}
+
+struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params parameters) {
+    if (planted == LATE && parameters.cb_eval) users_callback = parameters.cb_eval, parameters.cb_eval = ask_early;
+    return real_init(model, parameters);
+}
+
+void llama_synchronize(struct llama_context *context) {
+    let_input_arrive();
+    real_synchronize(context);
 }
 
 int32_t llama_decode(struct llama_context *context, llama_batch batch) {
