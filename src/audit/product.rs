@@ -29,9 +29,12 @@ struct Weights {
 /// A matrix's place among the planes of its tensor, which is its expert where there are any.
 type Plane = [usize; 2];
 
+/// Which weight it is, its shape, the plane, and whether offsets are kept.
+type ProjectionKey = (Option<u64>, [usize; 4], Plane, bool);
+
 #[derive(Default)]
 pub struct Projections {
-    of_weights: HashMap<(Option<u64>, [usize; 4], Plane, bool), Rc<Weights>>,
+    of_weights: HashMap<ProjectionKey, Rc<Weights>>,
     signs: Vec<f64>,
 }
 

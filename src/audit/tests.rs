@@ -113,5 +113,7 @@ fn an_export_says_where_the_wrong_values_lie() {
     let node = product(spoil);
     let mistakes = Checker::default().mistakes(&node, |checker| assert!(checker.check(&node).is_some())).unwrap();
     assert_eq!((mistakes.map.wrong, mistakes.map.columns, mistakes.map.rows), (16, [137, 137], [16, 31]));
+    let regions: Vec<_> = mistakes.map.regions.iter().map(|region| (region.columns, region.rows)).collect();
+    assert_eq!(regions, [([136, 139], [16, 31])]);
     assert_eq!((mistakes.expected.len(), mistakes.expected[0].column), (300 * 70, 137));
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::escape::{c_string, grouped};
 use super::program::set_variable;
 use crate::model::TensorType;
-use crate::result::{ErrorMap, Finding, Layout, Operation};
+use crate::result::{ErrorMap, Finding, Layout, Operation, Region};
 
 /// test-backend-ops reads an operation's number, and versions count differently. This is the order in llama.cpp 1.0.0.
 const OPS_OF_1_0_0: &str = "NONE DUP ADD ADD_ID ACC SUB MUL DIV SQR SQRT LOG SIN COS SUM SUM_ROWS CUMSUM MEAN ARGMAX \
@@ -122,10 +122,6 @@ fn program(finding: &Finding, operation: Option<&Operation>) -> String {
 impl OperationFacts {
     pub fn of(finding: &Finding) -> Option<OperationFacts> {
         let operation = finding.explanation.operation.as_ref()?;
-        let span = |noun: &str, [first, last]: [usize; 2]| match first == last {
-            true => format!("{noun} {first}"),
-            false => format!("{noun}s {first} to {last}"),
-        };
         let spread = match &operation.errors {
             Some(ErrorMap { checked, wrong, columns, rows, .. }) => format!(
                 "Of {} values checked, {} are over their limit, in {} and {} of its output.",
@@ -148,25 +144,30 @@ impl OperationFacts {
     }
 }
 
+fn span(noun: &str, [first, last]: [usize; 2]) -> String {
+    if first == last { format!("{noun} {first}") } else { format!("{noun}s {first} to {last}") }
+}
+
 impl Plot {
-    fn of(ErrorMap { size, cell_size, cells, .. }: &ErrorMap) -> Plot {
+    fn of(ErrorMap { size, regions, .. }: &ErrorMap) -> Plot {
         let size = size.map(|length| length.max(1));
-        let cell = |&(column, row, excess): &(usize, usize, f32)| {
-            let first = [column, row].map(|at| at as f64);
-            let [x, y] = [0, 1].map(|axis| first[axis] * cell_size[axis] as f64);
-            let along = |axis: usize, start: f64| {
-                let scale = PLOT_SIZE[axis] / size[axis] as f64;
-                [start, (cell_size[axis] as f64).min(size[axis] as f64 - start)]
-                    .map(|it| (it * scale * 10.0).round() / 10.0)
-            };
-            let ([left, width], [top, height]) = (along(0, x), along(1, y));
+        let along = |axis: usize, [first, last]: [usize; 2]| {
+            let scale = PLOT_SIZE[axis] / size[axis] as f64;
+            [first as f64, last as f64 - first as f64 + 1.0].map(|it| (it * scale * 10.0).round() / 10.0)
+        };
+        let cell = |&Region { columns, rows, excess }: &Region| {
+            let ([left, width], [top, height]) = (along(0, columns), along(1, rows));
             Cell {
                 place: [left, top, width.max(1.0), height.max(1.0)],
                 opacity: (35.0 + 25.0 * f64::from(excess).log10()).clamp(35.0, 100.0).round() / 100.0,
-                title: format!("From column {x} and row {y}: up to {excess:.1e} times the limit"),
+                title: format!(
+                    "In {} and {}: up to {excess:.1e} times the limit",
+                    span("column", columns),
+                    span("row", rows)
+                ),
             }
         };
-        let ([width, height], cells) = (PLOT_SIZE, cells.iter().map(cell).collect());
+        let ([width, height], cells) = (PLOT_SIZE, regions.iter().map(cell).collect());
         Plot { width, height, last_column: size[0] - 1, last_row: size[1] - 1, cells }
     }
 }

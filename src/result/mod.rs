@@ -25,7 +25,7 @@ pub use finding::{Evidence, Explanation, Finding, Flip, Origin, Status, Tensor, 
 pub use graph::{Argument, Graph, Node, NodeId, is_view};
 pub use logits::{KeptRows, Logits, little_endian, rows_that_fit};
 pub use noise::{Level, Noise, NoiseSources, Precision};
-pub use operation::{ErrorMap, Expected, Layout, Operation};
+pub use operation::{ErrorMap, Expected, Layout, Operation, Region};
 pub use rate::Rate;
 pub use scores::{Chunk, RowScore, Scores, Summary, Tokens};
 pub use signature::{Condition, FailureSite, Likeness, Match, Role, Signature, Site, conditions, group};

@@ -48,11 +48,18 @@ pub struct ErrorMap {
     /// The first and last that hold a wrong value.
     pub columns: [usize; 2],
     pub rows: [usize; 2],
-    /// The columns and rows of the output, and of one cell.
+    /// The columns and rows of the output.
     pub size: [usize; 2],
-    pub cell_size: [usize; 2],
-    /// Each cell that has a wrong value, and how many times its limit the worst one is.
-    pub cells: Vec<(usize, usize, f32)>,
+    pub regions: Vec<Region>,
+}
+
+/// A rectangle of cells that each hold a wrong value, by its first and last column and row.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Region {
+    pub columns: [usize; 2],
+    pub rows: [usize; 2],
+    /// How many times its limit the worst value is.
+    pub excess: f32,
 }
 
 pub struct Expected {
@@ -63,8 +70,9 @@ pub struct Expected {
 }
 
 impl Expected {
-    /// As the reproducer reads it, in the byte order of the inputs.
+    /// As the reproducer reads it, in the byte order of the inputs. Rounding the bounds to F32 shuts out no F32 value.
     pub fn to_bytes(&self) -> impl Iterator<Item = u8> + use<> {
-        [self.row as f64, self.column as f64, self.value, self.slack].into_iter().flat_map(f64::to_ne_bytes)
+        let [least, most] = [self.value - self.slack, self.value + self.slack].map(|bound| (bound as f32).to_bits());
+        [self.row as u32, self.column as u32, least, most].into_iter().flat_map(u32::to_ne_bytes)
     }
 }

@@ -59,7 +59,7 @@ static struct ggml_tensor *tensor(struct ggml_context *context, const struct lay
     return t;
 }
 
-static double value_at(const struct ggml_tensor *t, const char *bytes, int64_t row, int64_t column) {
+static float value_at(const struct ggml_tensor *t, const char *bytes, int64_t row, int64_t column) {
     int64_t block = ggml_blck_size(t->type);
     float values[256];
     bytes += row % t->ne[1] * t->nb[1] + row / t->ne[1] % t->ne[2] * t->nb[2] + row / t->ne[1] / t->ne[2] * t->nb[3];
@@ -100,10 +100,10 @@ static long wrong_values(FILE *file, int n_threads) {
     char *bytes = malloc(ggml_nbytes(node));
     ggml_backend_tensor_get(node, bytes, 0, ggml_nbytes(node));
     long checked = 0, wrong = 0;
-    for (struct { double row, column, value, slack; } exact; fread(&exact, sizeof exact, 1, file) == 1; checked++) {
-        double value = value_at(node, bytes, (int64_t)exact.row, (int64_t)exact.column);
-        if (!(value >= exact.value - exact.slack && value <= exact.value + exact.slack) && wrong++ < 5)
-            printf("row %.0f, column %.0f: %.9g, and should be %.9g +/- %.2g\n", exact.row, exact.column, value, exact.value, exact.slack);
+    for (struct { unsigned row, column; float least, most; } exact; fread(&exact, sizeof exact, 1, file) == 1; checked++) {
+        float value = value_at(node, bytes, exact.row, exact.column);
+        if (!(value >= exact.least && value <= exact.most) && wrong++ < 5)
+            printf("row %u, column %u: %.9g, and should be from %.9g to %.9g\n", exact.row, exact.column, value, exact.least, exact.most);
     }
     if (!checked) give_up("the file is cut off");
     printf("%s on %s: %ld of %ld values are wrong\n", ggml_op_desc(node), ggml_backend_name(backend), wrong, checked);
