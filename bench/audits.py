@@ -12,6 +12,7 @@ from .common import Json, Word, heading, pplfuzz, row, smollm2
 from .speed import PINS, SWITCHES, model
 
 LEAST_SHARE = 0.95
+MOST_COST = 3
 REAL_TYPES = ["f16", "q8_0", "q4_k_m"]
 
 
@@ -63,12 +64,13 @@ def real(side: str) -> bool:
     return set(verdicts) == {"rounding"}
 
 
-def cost(side: str, folder: Path) -> None:
+def cost(side: str, folder: Path) -> bool:
     """A `repeat` case is two plain runs, and a `kernels` case is a plain run and an audited one."""
     heading("Model", "Tokens", "An audited run against a plain one")
     models = [(f"SmolLM2 {weights}", smollm2(weights), 128, 4) for weights in REAL_TYPES]
     for family in ["llama", "gpt-oss", "mamba2", "qwen3next"]:
         models += [(f"generated {family}", model(folder, family), tokens, 40) for tokens in (32, 512)]
+    ratios = []
     for name, path, tokens, runs in models:
         flags = [*PINS, *shlex.split(f"-c {tokens} -b {tokens} -ub {tokens} --chunks 1 -fa on")]
         search: list[Word] = ["-m", path, "--a", f"{SWITCHES} {side}", "--runs", runs, "-j", 1, "--seed", 1]
@@ -76,13 +78,14 @@ def cost(side: str, folder: Path) -> None:
             statistics.median(it["seconds"] for it in logged(folder, *search, "--vary", relation, "--", *flags)[1])
             for relation in ("repeat", "kernels")
         )
-        row([name, tokens, f"{2 * kernels / repeat - 1:.1f} times"])
+        ratios.append(2 * kernels / repeat - 1)
+        row([name, tokens, f"{ratios[-1]:.1f} times"])
+    return max(ratios) <= MOST_COST
 
 
 def measure(side: str, seconds: int, seed: int, parts: list[str]) -> int:
     # Kept, so that whatever is found can be looked at.
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-audits-"))
     passes = ["generated" not in parts or generated(side, seconds, seed, folder), "real" not in parts or real(side)]
-    if "cost" in parts:
-        cost(side, folder)
+    passes.append("cost" not in parts or cost(side, folder))
     return int(not all(passes))

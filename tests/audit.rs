@@ -35,6 +35,27 @@ fn a_wrong_product_is_named_with_its_type_and_weight() {
 }
 
 #[test]
+fn logits_that_are_not_finite_fail_the_audit_though_each_node_is_right_for_its_inputs() {
+    let sandbox = Sandbox::new();
+    let line = format!("audit -m {} --json -- -c 16 -fa off --rope-freq-scale 3e38", sandbox.model("llama", "f32"));
+    assert_eq!(sandbox.run(&line).exits(1).json()["verdict"], "non-finite");
+}
+
+#[test]
+fn tensors_that_are_split_over_devices_are_not_audited() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("audit -m {} -- -sm tensor", sandbox.model("llama", "f32"))).refuses(&["-sm tensor"]);
+    sandbox.run("fuzz --vary kernels -- -sm tensor").refuses(&["can't vary kernels", "-sm tensor"]);
+}
+
+#[test]
+fn an_aimed_search_that_checks_no_node_of_its_operation_is_not_clean() {
+    // With no time to ask the build, the name can't be refused.
+    let line = "fuzz --op MULMAT --family llama --vary kernels --max-tokens 16 --time 1ms --seed 1 -j 1";
+    assert!(Sandbox::new().run(line).exits(125).stderr.contains("no node of MULMAT was checked"));
+}
+
+#[test]
 fn an_operation_that_the_run_lacks_is_refused_with_those_that_it_has() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("mamba2", "f32");

@@ -39,6 +39,11 @@ pub fn refusal(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<Stri
     }
 }
 
+/// Why a run's nodes can't be read. llama.cpp aborts if asked for a view of a tensor that is split over devices.
+pub fn audit_obstacle(knobs: &Knobs) -> Option<String> {
+    knobs.is(Knob::SplitMode, "tensor").then(|| "an audit can't read the tensors of -sm tensor".into())
+}
+
 /// The knobs with every value that can make no difference to this run reset, so that equal means the same work.
 pub fn effective(run: &Run, model: &ModelFacts) -> Knobs {
     let mut knobs = run.side.knobs.clone();

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::sides::{self, SideArguments, Sides};
 use super::{Common, print};
-use crate::case::{Knob, Pattern, Run, Text, rules};
+use crate::case::{Knob, Pattern, Run, Text, limits, rules};
 use crate::compare::{Harness, Which};
 use crate::error::{Error, Exit, Result, bad_input};
 use crate::generate::SEEDS;
@@ -19,6 +19,8 @@ use crate::sys::terminal::{self, say};
 const DEFAULT_CHUNK: u32 = 128;
 /// The last tokens of a chunk go one by one, since generation has kernels of its own.
 const SINGLE_TOKENS: u32 = 4;
+/// More than any vocabulary needs for the seeds.
+const BYTES_PER_TOKEN: u64 = 16;
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -48,9 +50,6 @@ pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result
     let Some([model, _]) = models else {
         bad_input!("-m is missing: name a model, or make one with `pplfuzz model new`")
     };
-    if !builds[0].capabilities().tracing {
-        bad_input!("an audit needs the library engine, since llama-perplexity doesn't show its tensors");
-    }
     let mut side = sides::with_default_threads(side);
     let chunk = side.knobs.own_count(Knob::Chunk).unwrap_or(DEFAULT_CHUNK.min(chunk_bound.unwrap_or(u32::MAX)));
     for (knob, value) in [(Knob::Chunk, chunk), (Knob::Batch, chunk), (Knob::Chunks, 1)] {
@@ -58,23 +57,26 @@ pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result
     }
     let batching = side.knobs.batching();
     let seeds = SEEDS.concat();
-    let text =
-        text.unwrap_or_else(|| Text::from(seeds.repeat(1 + 16 * batching.tokens() as usize / seeds.len()).as_str()));
+    let bytes = batching.tokens().saturating_mul(BYTES_PER_TOKEN).min(limits::MAX_TEXT_BYTES as u64 / 2) as usize;
+    let text = text.unwrap_or_else(|| Text::from(seeds.repeat(1 + bytes / seeds.len()).as_str()));
     let mut run = Run::new(model, side, text);
     if batching.sequences == 1 && chunk > 2 * SINGLE_TOKENS {
         run.route = Pattern::Stepwise { at: chunk - 1 - SINGLE_TOKENS }.into();
     }
     let mut harness = Harness::new(builds);
-    if let Some(reason) =
-        rules::refusal(&run, &harness.facts(&run.model)?, harness.builds()[0].capabilities().max_sequences)
-    {
+    let refusal = rules::refusal(&run, &harness.facts(&run.model)?, harness.builds()[0].capabilities().max_sequences);
+    if let Some(reason) = harness.audit_obstacle(Which::A, &run).or(refusal) {
         bad_input!("{reason}");
     }
     let (mut audit, failure) = match harness.audit(Which::A, &run, Auditing::Nodes)? {
         Ok(scores) if scores.rows.is_empty() => {
             bad_input!("the text has {} tokens, and a chunk needs {chunk}; lower -c", scores.tokens.len())
         }
-        Ok(scores) => (scores.audit.unwrap_or_default(), None),
+        // After a NaN, every node is right for its inputs.
+        Ok(scores) => {
+            let is_finite = scores.rows.iter().all(|row| row.finite);
+            (scores.audit.unwrap_or_default(), (!is_finite).then_some(Verdict::NonFinite))
+        }
         Err(failure) if failure.kind == FailureKind::Unsupported => bad_input!("{failure}"),
         Err(failure)
             if failure.kind == FailureKind::OutOfMemory
@@ -87,7 +89,7 @@ pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result
             (Audit::default(), Some(Verdict::of_failure(&failure)))
         }
     };
-    if failure.is_none() {
+    if failure.is_none_or(|verdict| verdict == Verdict::NonFinite) {
         keep_only(&mut audit, &op)?;
     }
     Ok(report(audit, failure, common.json))

@@ -270,7 +270,13 @@ impl<'a> Progress<'a> {
             (false, _) => Exit::Finding,
             // A suspect that there was no time for is not a clean result.
             (true, 1..) if self.totals.untried > 0 => Exit::NothingCompared,
-            (true, 1..) => Exit::Clean,
+            (true, 1..) => match self.search.and_then(|search| search.missed_aim(&self.totals)) {
+                Some(missed) => {
+                    note!("the aim was not tested: {missed}");
+                    Exit::NothingCompared
+                }
+                None => Exit::Clean,
+            },
             (true, 0) => {
                 self.search.inspect(|_| note!("nothing was tested: no case gave logits on both sides"));
                 Exit::NothingCompared

@@ -1,12 +1,20 @@
 //! Runs whose nodes are checked against exact arithmetic.
 
 use super::{Harness, Which};
-use crate::case::{Case, Run};
+use crate::case::{Case, Run, rules};
 use crate::error::Result;
 use crate::result::{Audit, Auditing, Comparison, Failure, KeptRows, Operation, Scores, Verdict};
 use crate::target::RunOptions;
 
 impl Harness {
+    /// Why this run's nodes can't be seen, if they can't.
+    pub fn audit_obstacle(&self, which: Which, run: &Run) -> Option<String> {
+        match self.builds[which as usize].capabilities().tracing {
+            true => rules::audit_obstacle(&run.side.knobs),
+            false => Some("an audit needs the library engine, since llama-perplexity doesn't show its tensors".into()),
+        }
+    }
+
     /// One run in a fresh context, with the [audit](Scores::audit) of its nodes where the engine can see them.
     pub fn audit(&mut self, which: Which, run: &Run, auditing: Auditing) -> Result<Result<Scores, Failure>> {
         let options = RunOptions { auditing: Some(auditing), ..RunOptions::fresh(KeptRows::Nothing) };
@@ -15,7 +23,7 @@ impl Harness {
 
     /// `None` where the engine can't see the nodes, or the run fails.
     fn audit_of(&mut self, which: Which, run: &Run, auditing: Auditing) -> Result<Option<Audit>> {
-        if !self.builds[which as usize].capabilities().tracing {
+        if self.audit_obstacle(which, run).is_some() {
             return Ok(None);
         }
         Ok(self.audit(which, run, auditing)?.ok().and_then(|scores| scores.audit))
@@ -35,6 +43,7 @@ impl Harness {
     pub(super) fn audit_fusion(&mut self, case: &Case, comparison: &mut Comparison) -> Result<()> {
         let fused = self.audit_of(Which::B, &case.b, Auditing::Fusion)?.map(|audit| audit.summary().worst);
         if let Some((summary, fused)) = comparison.b.audit.as_mut().zip(fused.flatten()) {
+            summary.wrong.extend(fused.is_wrong().then(|| fused.kernel()));
             summary.worst = summary.worst.take().filter(|worst| worst.excess() >= fused.excess()).or(Some(fused));
         }
         Ok(())

@@ -208,8 +208,8 @@ impl Harness {
                 }
             }
         }
-        if case.relation == Relation::Kernels && !self.builds[1].capabilities().tracing {
-            return Ok(Some("an audit needs the library engine".into()));
+        if let Some(obstacle) = self.audit_obstacle(Which::B, &case.b).filter(|_| case.relation == Relation::Kernels) {
+            return Ok(Some(obstacle));
         }
         let (a, b) = (case.a.batching(), case.b.batching());
         Ok(((a.chunk, a.chunks) != (b.chunk, b.chunks)).then(|| "both sides need the same -c and --chunks".into()))

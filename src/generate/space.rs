@@ -151,6 +151,7 @@ impl Space {
                 Needs::TwoDevices if self.split_devices().is_none() => Some("there is no second device".into()),
                 Needs::Preludes | Needs::Routes if !self.testbed.routes => Some("the tool engine can't do it".into()),
                 Needs::Tracing if !self.testbed.tracing => Some("the tool engine can't do it".into()),
+                Needs::Tracing => rules::audit_obstacle(&self.sides[0].knobs),
                 _ => None,
             },
         }

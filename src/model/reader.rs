@@ -160,7 +160,7 @@ impl Header {
         Ok(Self { bytes: status.len(), ..header })
     }
 
-    fn other_parts(&self, path: &Path) -> Result<Vec<PathBuf>, HeaderError> {
+    pub fn other_parts(&self, path: &Path) -> Result<Vec<PathBuf>, HeaderError> {
         let count = self.integer("split.count").unwrap_or(1);
         if count <= 1 {
             return Ok(Vec::new());

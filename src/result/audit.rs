@@ -1,6 +1,6 @@
 //! How far each kind of operation was from exact arithmetic.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,12 @@ pub struct AuditSummary {
     pub unchecked: u64,
     /// The first wrong node, or else the one nearest to its limit.
     pub worst: Option<Checked>,
+    /// The operations of which a node was checked.
+    #[serde(default)]
+    pub ops: BTreeSet<String>,
+    /// Each operation and type of which a node was wrong.
+    #[serde(default)]
+    pub wrong: BTreeSet<(String, String)>,
 }
 
 impl Checked {
@@ -65,6 +71,17 @@ impl Checked {
 
     pub fn is_wrong(&self) -> bool {
         self.excess() > 1.0
+    }
+
+    pub fn kernel(&self) -> (String, String) {
+        (self.op.clone(), self.element_type.clone())
+    }
+}
+
+impl AuditSummary {
+    /// Whether this node's kernel is wrong here too, first or not.
+    pub fn faults(&self, node: &Checked) -> bool {
+        self.wrong.contains(&node.kernel())
     }
 }
 
@@ -98,6 +115,8 @@ impl Audit {
     pub fn summary(&self) -> AuditSummary {
         let nearest = self.checked.iter().max_by(|one, other| one.excess().total_cmp(&other.excess()));
         AuditSummary {
+            ops: self.checked.iter().map(|it| it.op.clone()).collect(),
+            wrong: self.checked.iter().filter(|it| it.is_wrong()).map(Checked::kernel).collect(),
             checked: self.checked.iter().map(|it| it.nodes).sum(),
             unchecked: self.unchecked.values().sum(),
             worst: self.first_wrong.as_ref().or(nearest).cloned(),

@@ -201,6 +201,12 @@ impl<'a> Job<'a> {
         {
             corpus.add(case, self.harness.setup())?;
         }
+        // A kernel that is wrong on both sides is no difference between them, so it gets a case of its own.
+        if case.relation != Relation::Given && comparison.a.wrong_node().is_some() && comparison.wrong_node().is_none()
+        {
+            let (facts, length) = (candidate.facts.clone(), candidate.length);
+            self.queue.push_back(Candidate { case: Case::auditing(&case.a), facts, length, inherited: None });
+        }
         let in_f32 = self.scheduler.in_f32(&candidate, &comparison);
         if comparison.verdict.breaks(case.expect) {
             self.follow_up(case, &comparison, in_f32, searching)?;

@@ -22,7 +22,7 @@ pub use reach::Reach;
 pub use scheduler::Guidance;
 pub use totals::{Counts, Totals};
 
-use crate::case::{Model, Side, Text};
+use crate::case::{Model, Relation, Side, Text};
 use crate::error::Result;
 use crate::generate::{Length, Space};
 use crate::model::{Aim, ModelFacts};
@@ -65,6 +65,17 @@ impl Search {
         let is_aimed = self.reach.is_some() || !self.aim.types.is_empty() || !self.aim.shape.is_empty();
         lengths.retain(|length| !is_aimed || *length != Length::HugeText);
         lengths
+    }
+
+    /// What a search that is meant for kernels left wholly unchecked, if it did.
+    pub fn missed_aim(&self, totals: &Totals) -> Option<String> {
+        let relations = &self.space.relations;
+        match &self.reach {
+            Some(reach) if relations.contains(&Relation::Kernels) && reach.ops.is_disjoint(&totals.checked_ops) => {
+                Some(format!("no node of {} was checked", Vec::from_iter(reach.ops.iter().cloned()).join(" or ")))
+            }
+            _ => (*relations == [Relation::Kernels] && totals.checked_nodes == 0).then(|| "no node was checked".into()),
+        }
     }
 }
 

@@ -25,7 +25,11 @@ fn is_flash(run: &Run) -> bool {
     !run.side.knobs.is(Knob::FlashAttention, "off")
 }
 
-pub struct Reach(BTreeSet<Graph>);
+pub struct Reach {
+    graphs: BTreeSet<Graph>,
+    /// In capitals, as ggml has them.
+    pub ops: BTreeSet<String>,
+}
 
 impl Reach {
     /// A graph that fails, or that there is no time for, may hold any operation.
@@ -57,15 +61,15 @@ impl Reach {
             let met = Vec::from_iter(met).join(", ");
             bad_input!("these models and flags reach no operation {absent}; they reach {met}");
         }
-        Ok(Reach(reaching))
+        Ok(Reach { graphs: reaching, ops: wanted.iter().map(|name| name.to_uppercase()).collect() })
     }
 
     pub fn has_model(&self, facts: &ModelFacts) -> bool {
-        [false, true].into_iter().any(|is_flash| self.0.contains(&graph(facts, is_flash)))
+        [false, true].into_iter().any(|is_flash| self.graphs.contains(&graph(facts, is_flash)))
     }
 
     pub fn has_case(&self, case: &Case, facts: &ModelFacts) -> bool {
-        [&case.a, &case.b].into_iter().any(|run| self.0.contains(&graph(facts, is_flash(run))))
+        [&case.a, &case.b].into_iter().any(|run| self.graphs.contains(&graph(facts, is_flash(run))))
     }
 }
 

@@ -36,6 +36,7 @@ pub struct Totals {
     /// Graph nodes that audits checked, and those that they couldn't.
     pub checked_nodes: u64,
     pub unchecked_nodes: u64,
+    pub checked_ops: BTreeSet<String>,
     pub busy: BTreeMap<u32, String>,
     pub searching: Duration,
     pub decoding: Duration,
@@ -51,6 +52,7 @@ impl Totals {
                 self.with_logits += u64::from(record.kl.is_some());
                 self.checked_nodes += record.audits.iter().map(|audit| audit.checked).sum::<u64>();
                 self.unchecked_nodes += record.audits.iter().map(|audit| audit.unchecked).sum::<u64>();
+                self.checked_ops.extend(record.audits.iter().flat_map(|audit| audit.ops.iter().cloned()));
                 count(&mut self.verdicts, record.verdict.name());
                 count(&mut self.relations, record.relation.name());
                 count(&mut self.families, &record.family);

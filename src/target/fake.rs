@@ -23,7 +23,7 @@ pub enum Fault {
     Wrong(&'static str),
     /// Wrong values, within the noise of quantized weights.
     Faint,
-    /// The operation is wrong by this much in one logit, and an audit sees it.
+    /// These operations, with commas between, are wrong by this much in one logit, and an audit sees it.
     Kernel(&'static str, f32),
     /// The last bits differ.
     Rounding,
@@ -161,7 +161,11 @@ fn audit(run: &Run, facts: &ModelFacts, fault: Option<&Fault>) -> Audit {
         [Some("MUL_MAT"), facts.has_attention.then_some(attention), (facts.experts > 0).then_some("MUL_MAT_ID")];
     let mut audit = Audit::default();
     for op in operations.into_iter().flatten() {
-        let error = if matches!(fault, Some(Fault::Kernel(faulty, _)) if *faulty == op) { 100.0 } else { 0.0 };
+        let error = if matches!(fault, Some(Fault::Kernel(faulty, _)) if faulty.split(',').any(|it| it == op)) {
+            100.0
+        } else {
+            0.0
+        };
         let (element_type, operands) = (facts.weights.clone(), facts.weights.clone());
         let node = Checked { op: op.into(), element_type, operands, error, limit: 1.0, ..Checked::default() };
         audit.add(op, &facts.weights, error, || node);

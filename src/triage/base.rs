@@ -7,7 +7,7 @@ use crate::case::{Case, Model};
 use crate::compare::{Harness, Mode};
 use crate::error::Result;
 use crate::model::{Recipe, WeightType, families};
-use crate::result::{Comparison, Evidence, Failure, FailureSite, Status, Verdict};
+use crate::result::{Checked, Comparison, Evidence, Failure, FailureSite, Status, Verdict};
 use crate::shrink;
 use crate::target::{Build, Timeout};
 
@@ -37,13 +37,14 @@ pub fn run_on_base(base: &mut Harness, case: &Case, fault: &Comparison) -> Resul
     let is_as_bad = (shown.is_of_the_kind(fault) && !is_elsewhere)
         || (shown.verdict.is_bad_logits() && fault.verdict <= Verdict::NonFinite);
     let is_nearly_as_bad = fault.verdict == Verdict::Wrong && shown.excess() * MARGIN > fault.excess();
-    let [ours, theirs] = [fault, &shown].map(|it| it.wrong_node().map(|node| (&node.op, &node.element_type)));
+    let is_own_kernel =
+        |node: &Checked| ![&shown.a, &shown.b].into_iter().flat_map(|side| &side.audit).any(|audit| audit.faults(node));
     Ok(match shown.failure() {
         failure if shown.verdict == Verdict::Skipped || failure.is_some_and(Failure::is_lack_of_support) => {
             OnBase::CannotRun
         }
         // The audit names the kernel, so another kernel's fault is no excuse.
-        _ if fault.verdict == Verdict::Wrong && ours.is_some() && ours != theirs => OnBase::Clean,
+        _ if fault.verdict == Verdict::Wrong && fault.wrong_node().is_some_and(is_own_kernel) => OnBase::Clean,
         _ if is_as_bad || is_nearly_as_bad => OnBase::Shows,
         _ => OnBase::Clean,
     })

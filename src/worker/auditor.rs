@@ -32,12 +32,10 @@ fn is_written(node: &TensorRef, place: usize) -> bool {
 }
 
 fn input<'a>(tensor: &'a TensorRef, copy: Option<&'a [u8]>, weights: &'a WeightFile) -> Option<Array<'a>> {
-    let in_file = tensor.weight_behind().and_then(|name| weights.start_of(name, tensor.element_type));
+    let in_file = tensor.weight_behind().and_then(|name| weights.find(name, tensor.element_type));
     match (copy, in_file) {
         (Some(bytes), _) => array_of_copy(tensor, bytes),
-        (_, Some(first)) => {
-            array(tensor, move |start, length| weights.read(first + (tensor.offset() + start) as u64, length).into())
-        }
+        (_, Some(weight)) => array(tensor, move |start, length| weight.read(tensor.offset() + start, length).into()),
         _ if REPACKED.iter().any(|word| tensor.backend().contains(word)) => None,
         _ => array_in_place(tensor),
     }

@@ -45,6 +45,15 @@ fn healthy_kernels_pass_on_a_build_with_blas_and_on_a_real_model() {
 }
 
 #[test]
+fn the_repacked_weights_of_every_part_of_a_split_model_are_checked() {
+    let sandbox = Sandbox::new();
+    let mut split = Command::new(format!("{}/bin/llama-gguf-split", build(9222)));
+    Outcome::of(split.args(["--split-max-tensors", "200", &smollm2("q4_k_m")]).arg(sandbox.path("m"))).exits(0);
+    let audit = sandbox.run("audit -m m-00001-of-00002.gguf --json -- -c 16").exits(0).json();
+    assert_eq!(audit["unchecked"], 0, "{audit}");
+}
+
+#[test]
 fn an_input_that_is_still_on_its_way_from_another_backend_is_waited_for() {
     let sandbox = Sandbox::new();
     sandbox.run("model new llama -o model.gguf").exits(0);

@@ -53,6 +53,13 @@ fn a_base_excuses_a_wrong_kernel_only_by_the_same_one() {
     assert_eq!(statuses(Fault::Kernel("SOFT_MAX", 0.01))[0], 1);
 }
 
+#[test]
+fn mending_one_kernel_does_not_make_the_next_wrong_one_new() {
+    let campaign = Campaign::new(|_| Some(Fault::Kernel("SOFT_MAX", 0.01))).varying(&[Relation::Kernels]);
+    let totals = campaign.against_base(|_| Some(Fault::Kernel("MUL_MAT,SOFT_MAX", 0.01))).run().totals;
+    assert_eq!([Status::New, Status::Known].map(|status| totals.count(status)), [0, 1]);
+}
+
 fn aimed_at_q4_0(mut campaign: Campaign) -> Campaign {
     campaign.search.aim.types = vec![WeightType::Q4_0];
     campaign
@@ -67,6 +74,16 @@ fn a_difference_near_the_limit_is_audited_before_it_is_called_rounding() {
     let ended = aimed_at_q4_0(Campaign::new(in_small_ubatches).varying(&[Relation::Ubatch])).run();
     let case = &ended.only_finding().minimal.case;
     assert_eq!((case.relation, case.b.batching().ubatch), (Relation::Kernels, 1));
+}
+
+#[test]
+fn a_second_opinion_that_faults_both_sides_alike_gives_a_finding() {
+    let script = |request: &Request| {
+        let error = if request.run.batching().ubatch == 1 { 0.7 } else { 0.01 };
+        (recipe(request).weights == WeightType::Q4_0).then_some(Fault::Kernel("MUL_MAT", error))
+    };
+    let ended = aimed_at_q4_0(Campaign::new(script).varying(&[Relation::Ubatch])).run();
+    assert_eq!(ended.only_finding().minimal.case.relation, Relation::Kernels);
 }
 
 #[test]
