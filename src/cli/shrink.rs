@@ -78,9 +78,11 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
             start.elapsed(),
         )))));
         if harness.is_finding(&case, &comparison)? {
+            let memo = harness.forget_runs();
             drop(harness);
             let ending = triage::given(
                 triage::Hit { case, comparison, builds, histories: Default::default() },
+                memo,
                 &options,
                 start,
                 &mut |event| progress.observe(event),
@@ -106,7 +108,7 @@ fn first_chunks_at_fault(harness: &mut Harness, case: &Case) -> Result<Option<(C
     let mut chunks = case.a.batching().sequences.max(case.b.batching().sequences) as usize;
     while 2 * chunks <= all {
         let shorter = case.with_knob(Knob::Chunks, Some(&chunks.to_string()));
-        let comparison = harness.compare(&shorter, Mode::FreshContext)?;
+        let comparison = harness.compare_steady(&shorter, Mode::FreshContext)?;
         if comparison.verdict > Verdict::Rounding && harness.is_finding(&shorter, &comparison)? {
             note!(
                 "--chunks {chunks} of {all} is enough for `{}`; give --chunks to start from more",

@@ -29,8 +29,10 @@ impl Harness {
         self.set_timeout(Timeout::Full);
         while confirmation.rate.runs < MAX_RUNS {
             self.restart();
-            let comparison =
-                self.compare(case, if confirmation.hit.is_none() { Mode::MeasureNoise } else { Mode::FreshContext })?;
+            let comparison = match &confirmation.hit {
+                None => self.compare(case, Mode::MeasureNoise)?,
+                Some(first) => self.compare_again(case, first)?,
+            };
             let alike = like.or(confirmation.hit.as_ref()).is_none_or(|like| comparison.matches(like));
             let hit = alike && self.is_finding(case, &comparison)?;
             confirmation.rate.record(hit);

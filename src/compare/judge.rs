@@ -32,7 +32,10 @@ impl Harness {
         let level = difference.level();
         let mut noise = Noise::new(sources, None);
         let mut explained = noise.excess(level) <= 1.0;
-        if mode == Mode::MeasureNoise || !(explained || Noise::is_beyond_doubt(sources, level)) {
+        // Further runs can only raise the limit, or explain the difference away.
+        let is_wanted = |noise: &Noise| !matches!(mode, Mode::AtLeast(least) if noise.excess(level) < least);
+        let is_doubtful = !explained && is_wanted(&noise) && !Noise::is_beyond_doubt(sources, level);
+        if mode == Mode::MeasureNoise || is_doubtful {
             let mut measured = self.measure_noise(Which::A, &case.a, kept[0])?;
             // A faulty side may be noisy under harmless changes too, so the less noisy side counts.
             if Noise::new(sources, Some(measured)).limit != noise.limit {
@@ -43,6 +46,7 @@ impl Harness {
             explained = noise.excess(level) <= 1.0;
         }
         if !explained
+            && is_wanted(&noise)
             && facts.experts > facts.experts_used
             && self.flips_explain(case, &facts, difference, sources, &noise)?
         {
@@ -52,6 +56,7 @@ impl Harness {
         }
         comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
         let is_suspicious = explained && noise.excess(level) > SUSPICIOUS_EXCESS && comparison.b.audit.is_none();
+        let is_suspicious = is_suspicious && !matches!(mode, Mode::AtLeast(_));
         comparison.noise = Some(noise);
         if is_suspicious { self.audit_sides(case, comparison) } else { Ok(()) }
     }

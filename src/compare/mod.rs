@@ -3,6 +3,7 @@
 mod audited;
 mod confirm;
 mod judge;
+mod memo;
 mod plain;
 mod replay;
 mod texts;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 pub use judge::SUSPICIOUS_EXCESS;
 use lru::LruCache;
+pub use memo::Memo;
 pub use replay::{Replayed, Showing};
 pub use traced::TracedRuns;
 
@@ -36,7 +38,7 @@ pub enum Which {
 }
 
 /// How much a comparison may cost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
     /// Contexts are kept from case to case.
     ReuseContext,
@@ -44,6 +46,9 @@ pub enum Mode {
     FreshContext,
     /// Fresh contexts, and the noise is measured even where the verdict doesn't need it.
     MeasureNoise,
+    /// Fresh contexts, for a caller with no use for a difference of less than this many times the limit. No runs
+    /// are spent on the verdict of a fainter one, and none on an audit.
+    AtLeast(f64),
 }
 
 const KNOWN_MODELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -64,6 +69,8 @@ pub struct Harness {
     plain_runs: LruCache<(usize, Model), SideResult>,
     /// Both sides' models must fit in this together, or each unloads for the other.
     memory: u64,
+    memo: Memo,
+    uses_memo: bool,
 }
 
 impl Harness {
@@ -71,7 +78,8 @@ impl Harness {
         let engines = builds.each_ref().map(|build| build.engine());
         let on_devices = builds[0].capabilities().gpus().map(|device| device.free_bytes).reduce(|sum, free| sum + free);
         let memory = on_devices.unwrap_or_else(host::available_memory);
-        Harness { builds, engines, recent: Default::default(), plain_runs: LruCache::new(KNOWN_MODELS), memory }
+        let (recent, memo) = Default::default();
+        Harness { builds, engines, recent, plain_runs: LruCache::new(KNOWN_MODELS), memory, memo, uses_memo: false }
     }
 
     pub fn builds(&self) -> &[Arc<Build>; 2] {
@@ -161,7 +169,7 @@ impl Harness {
         Ok(&mut *self.engines[which as usize])
     }
 
-    fn run_keeping(&mut self, which: Which, run: &Run, options: RunOptions) -> Result<Result<Kept, Failure>> {
+    fn run_anew(&mut self, which: Which, run: &Run, options: RunOptions) -> Result<Result<Kept, Failure>> {
         let recent = &mut self.recent[which as usize];
         recent.extend(run.in_order().map(|run| Run { prelude: Vec::new(), ..run.clone() }));
         recent.drain(..recent.len().saturating_sub(limits::MAX_PRELUDE_RUNS));
@@ -225,6 +233,20 @@ impl Harness {
             return Ok(Comparison::skipped(reason));
         }
         let results = self.run_both(case, mode, &KeptRows::Spread, failed_a)?;
+        self.compare_results(case, mode, results)
+    }
+
+    /// Runs both sides once more. If they give the bits that they gave in `earlier`, its verdict stands.
+    fn compare_again(&mut self, case: &Case, earlier: &Comparison) -> Result<Comparison> {
+        let results = self.run_both(case, Mode::FreshContext, &KeptRows::Spread, None)?;
+        let [a, b] = results.each_ref().map(side_result);
+        if results.iter().all(Result::is_ok) && (&a, &b) == (&earlier.a, &earlier.b) {
+            return Ok(earlier.clone());
+        }
+        self.compare_results(case, Mode::FreshContext, results)
+    }
+
+    fn compare_results(&mut self, case: &Case, mode: Mode, results: [Result<Kept, Failure>; 2]) -> Result<Comparison> {
         let [side_a, side_b] = results.each_ref().map(side_result);
         let mut comparison = Comparison::new(Verdict::Skipped, side_a, side_b);
         let [Ok(mut a), Ok(mut b)] = results else {
@@ -346,3 +368,6 @@ fn most_moved_rows(a: &Kept, b: &Kept, mut rows: Vec<usize>) -> KeptRows {
     rows.sort_unstable();
     KeptRows::Only(rows.into_iter().map(|row| row as u32).collect())
 }
+
+#[cfg(test)]
+mod tests;

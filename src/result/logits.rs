@@ -1,11 +1,10 @@
 //! The rows of logits that a run gave, as far as they are kept.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use tempfile::SpooledTempFile;
@@ -17,7 +16,7 @@ const MAX_BYTES: usize = 2 << 30;
 const MAX_BYTES_IN_MEMORY: usize = 8 << 20;
 
 /// Which rows of a run are kept.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum KeptRows {
     Nothing,
     /// All rows, or evenly spread ones where they don't all fit.
@@ -48,23 +47,29 @@ pub fn little_endian(row: &[f32]) -> Cow<'_, [u8]> {
     }
 }
 
-#[derive(Debug)]
+/// Clones share the bytes, which are only ever added to.
+#[derive(Clone, Debug)]
 pub struct Logits {
-    bytes: RefCell<SpooledTempFile>,
+    bytes: Arc<Mutex<SpooledTempFile>>,
     offsets: HashMap<usize, u64>,
     scratch: PathBuf,
 }
 
 impl Logits {
     pub fn new(scratch: &Path) -> Logits {
-        let bytes = tempfile::spooled_tempfile_in(MAX_BYTES_IN_MEMORY, scratch).into();
+        let bytes = Arc::new(tempfile::spooled_tempfile_in(MAX_BYTES_IN_MEMORY, scratch).into());
         Logits { bytes, offsets: HashMap::new(), scratch: scratch.to_owned() }
+    }
+
+    fn bytes(&self) -> MutexGuard<'_, SpooledTempFile> {
+        self.bytes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `logits` come from [`little_endian`].
     pub fn insert(&mut self, row: usize, logits: &[u8]) -> Result<()> {
-        let bytes = self.bytes.get_mut();
+        let mut bytes = self.bytes();
         let written = bytes.seek(SeekFrom::End(0)).and_then(|offset| bytes.write_all(logits).map(|()| offset));
+        drop(bytes);
         self.offsets.insert(row, written.cannot("write logits to", &self.scratch)?);
         Ok(())
     }
@@ -72,7 +77,7 @@ impl Logits {
     /// Says whether the row was kept.
     pub fn read(&self, row: usize, logits: &mut [f32]) -> Result<bool> {
         let Some(&offset) = self.offsets.get(&row) else { return Ok(false) };
-        let mut bytes = self.bytes.borrow_mut();
+        let mut bytes = self.bytes();
         let read = bytes.seek(SeekFrom::Start(offset)).and_then(|_| bytes.read_exact(bytemuck::cast_slice_mut(logits)));
         read.cannot("read logits back from", &self.scratch)?;
         logits.iter_mut().for_each(|logit| *logit = f32::from_le_bytes(logit.to_ne_bytes()));

@@ -52,7 +52,7 @@ fn largest(values: &[f32]) -> f32 {
 }
 
 /// The result of one run.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Scores {
     pub tokens: Tokens,
     pub batching: Batching,

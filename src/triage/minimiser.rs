@@ -147,14 +147,18 @@ impl<'a> Minimiser<'a> {
         Ok(on_base.transpose()? != Some(OnBase::Shows))
     }
 
-    /// A short case that convinces, where the smallest doesn't.
-    pub fn amplified(&mut self, deadline: Deadline) -> Result<Option<Evidence>> {
+    /// The last case on the way that convinced, where the smallest doesn't.
+    pub fn last_convincing(&self) -> Option<Evidence> {
+        self.amplified.clone().filter(|_| !is_convincing(&self.best))
+    }
+
+    /// A short case that convinces, where the smallest doesn't. It is `known`, unless a shorter one does.
+    pub fn amplify(&mut self, known: Option<Evidence>) -> Result<Option<Evidence>> {
         if is_convincing(&self.best) {
             return Ok(None);
         }
-        self.rules.deadline = deadline;
         let smallest = self.best.case.clone();
-        let limit = self.amplified.as_ref().map_or(u32::MAX, |amplified| amplified.case.chunk_tokens());
+        let limit = known.as_ref().map_or(u32::MAX, |known| known.case.chunk_tokens());
         for chunk in AMPLIFIED_CHUNKS.into_iter().filter(|chunk| (smallest.chunk_tokens() + 1..=limit).contains(chunk))
         {
             let Some(longer) = shrink::lengthened(&smallest, chunk) else { continue };
@@ -162,7 +166,7 @@ impl<'a> Minimiser<'a> {
                 return Ok(Some(amplified));
             }
         }
-        Ok(self.amplified.clone())
+        Ok(known)
     }
 }
 
@@ -193,14 +197,21 @@ impl Oracle for Minimiser<'_> {
         case.expect = self.harness.expectation(case)?;
         // A prelude is the whole past of a worker, unless the relation itself made it.
         let has_past = case.relation != Relation::History && case.runs().count() > 2;
-        if self.rules.workers == Workers::Fresh || has_past {
+        let is_warm = self.rules.workers == Workers::Warm && !has_past;
+        if !is_warm {
             self.harness.restart();
         }
-        let Some(comparison) = self.rules.deadline.enforce(|| self.harness.compare(case, Mode::FreshContext))? else {
+        let fault = &self.best.comparison;
+        let least_excess = fault.excess().min(CLEAR_EXCESS);
+        let is_in_logits = fault.verdict == Verdict::Wrong && fault.wrong_node().is_none();
+        let mode = if is_in_logits { Mode::AtLeast(least_excess) } else { Mode::FreshContext };
+        // A fault that lies in a worker's past, or comes and goes, is not a matter of the run alone.
+        let is_steady = is_warm && case.relation != Relation::History && !self.best.rate.is_flaky();
+        let compare = if is_steady { Harness::compare_steady } else { Harness::compare };
+        let Some(comparison) = self.rules.deadline.enforce(|| compare(self.harness, case, mode))? else {
             return Ok(None);
         };
-        let is_marginal = comparison.verdict == Verdict::Wrong
-            && comparison.excess() < self.best.comparison.excess().min(CLEAR_EXCESS);
+        let is_marginal = comparison.verdict == Verdict::Wrong && comparison.excess() < least_excess;
         // The user will try their own model in the stock tool.
         let has_faded =
             matches!(case.a.model, Model::File(_)) && is_visible(&self.best.comparison) && !is_visible(&comparison);

@@ -28,7 +28,7 @@ pub use record::Record;
 pub use shared::{Postponed, Shared, TriageOptions};
 
 use crate::case::{Case, Relation, Run};
-use crate::compare::Harness;
+use crate::compare::{Harness, Memo};
 use crate::error::{Error, Result};
 use crate::explain;
 use crate::result::{Comparison, Evidence, Finding, Origin, Rate, Signature, Status, Verdict};
@@ -37,6 +37,8 @@ use crate::target::Build;
 
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
 const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
+/// No tokenizer is slow on a text this short, so a wait for one was a stalled worker.
+const QUICK_TEXT_BYTES: usize = 32 << 10;
 
 pub const UNSETTLED: &str =
     "Each build agrees with itself, so nothing says which is right. If the change is meant, --known accepts it.";
@@ -145,7 +147,7 @@ impl<'a> Triage<'a> {
         let evidence = self.confirm(hit)?;
         match evidence.rate.hits {
             // It was only slower than the search cared to wait.
-            0 if evidence.comparison.is_slow_tokenizer() => Ok(None),
+            0 if evidence.comparison.is_slow_tokenizer() && evidence.case.a.text.len() > QUICK_TEXT_BYTES => Ok(None),
             0 => self.save_unconfirmed(evidence).map(|()| None),
             _ => Ok(Some(Finding { origin, ..self.harness.finding(evidence) })),
         }
@@ -234,6 +236,7 @@ impl<'a> Triage<'a> {
 
     fn switch_to(&mut self, builds: &[Arc<Build>; 2]) -> Result<()> {
         if !self.harness.is_on(builds) {
+            self.harness.forget_runs();
             self.harness.restart_if_large()?;
             let parked = self.parked.extract_if(.., |harness| harness.is_on(builds)).next();
             let harness = parked.unwrap_or_else(|| Harness::new(builds.clone()));
@@ -245,6 +248,7 @@ impl<'a> Triage<'a> {
     /// Frees the memory of a large model, which the search needs again.
     pub fn rest(&mut self) -> Result<()> {
         self.events.tell(Event::Busy { job: self.job, with: None });
+        self.harness.forget_runs();
         [&mut self.harness].into_iter().chain(&mut self.base).try_for_each(Harness::restart_if_large)
     }
 
@@ -253,11 +257,18 @@ impl<'a> Triage<'a> {
     }
 }
 
-/// Confirms, shrinks and saves one case that the user gave.
-pub fn given(hit: Hit, options: &TriageOptions, start: Instant, observe: &mut dyn FnMut(Option<Event>)) -> Result<()> {
+/// Confirms, shrinks and saves one case that the user gave. `memo` has the runs that made it a hit.
+pub fn given(
+    hit: Hit,
+    memo: Memo,
+    options: &TriageOptions,
+    start: Instant,
+    observe: &mut dyn FnMut(Option<Event>),
+) -> Result<()> {
     let shared = Shared::new(hit.builds.clone(), options, start, None);
     let work = |job: u32, events: &Events| {
         let mut triage = Triage::new(job, &shared, events);
+        triage.harness.remember(memo.clone());
         let hit = triage.blame(hit.clone())?;
         triage.switch_to(&hit.builds)?;
         let shrunk = triage.shrunk_and_confirmed(&hit)?.map(|evidence| triage.new_finding(evidence));

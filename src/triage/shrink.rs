@@ -11,6 +11,7 @@ use crate::compare::Harness;
 use crate::error::{Error, Result};
 use crate::result::{Comparison, Evidence, Finding, Rate, Stage, Verdict};
 use crate::shrink::{self, Size};
+use crate::sys::Deadline;
 use crate::target::Timeout;
 
 /// How often the best case so far is saved during a long shrink.
@@ -68,53 +69,64 @@ impl Triage<'_> {
                     let Some(confirmed) = self.confirmed(&original.case, Some(&original.comparison))? else { continue };
                     finding.original = Some(confirmed);
                 }
-                let amplified = finding.amplified.take().map(|it| self.confirmed(&it.case, Some(&it.comparison)));
-                finding.amplified = amplified.transpose()?.flatten();
+                finding.amplified = workers.map_or(Ok(None), |workers| self.amplified(finding, workers))?;
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
+    fn minimiser<'m>(
+        &'m mut self,
+        finding: &Finding,
+        workers: Workers,
+        deadline: Deadline,
+        on_improved: &'m mut dyn FnMut(&mut Harness, &Evidence) -> Result<()>,
+    ) -> Minimiser<'m> {
+        let is_warm = workers == Workers::Warm;
+        self.harness.set_timeout(if is_warm { timeout_for(&finding.minimal.comparison) } else { Timeout::Full });
+        let on_one_build = self.harness.is_on(&self.shared.builds) && !finding.two_builds;
+        let rules = Rules {
+            workers,
+            deadline,
+            any_relation: self.shared.options.any_relation && on_one_build,
+            base: self.base.as_mut().filter(|_| on_one_build),
+        };
+        Minimiser::new(&mut self.harness, finding.minimal.clone(), rules, on_improved)
+    }
+
     fn minimise(&mut self, finding: &mut Finding, folder: &mut Folder, workers: Workers, twins: &Path) -> Result<()> {
         let (time, clock) = (self.shared.options.shrink_time, self.harness.clock().clone());
         let (job, events, first_tokens) = (self.job, self.events, Size::of(&finding.minimal.case).tokens);
-        let is_warm = workers == Workers::Warm;
-        self.harness.set_timeout(if is_warm { timeout_for(&finding.minimal.comparison) } else { Timeout::Full });
         self.doing(&format!("shrinking {first_tokens} tokens"));
-        let mut checkpoint = clock.after(CHECKPOINT_PERIOD);
+        let (first, mut checkpoint) = (finding.clone(), clock.after(CHECKPOINT_PERIOD));
         let mut on_improved = |harness: &mut Harness, best: &Evidence| {
             let task = format!("shrinking {first_tokens} tokens, now {}", Size::of(&best.case).tokens);
             events.tell(Event::Busy { job, with: Some(task) });
             // A twin is saved only together with the case on the user's model.
             if checkpoint.has_passed() && !matches!(best.case.a.model, Model::Twin(_)) {
-                save(harness, &mut Finding { minimal: best.clone(), ..finding.clone() }, folder)?;
+                save(harness, &mut Finding { minimal: best.clone(), ..first.clone() }, folder)?;
                 checkpoint = clock.after(CHECKPOINT_PERIOD);
             }
             Ok(())
         };
-        let shared = self.shared;
-        let on_one_build = self.harness.is_on(&shared.builds) && !finding.two_builds;
-        let rules = Rules {
-            workers,
-            // The last moments of a campaign are for confirming.
-            deadline: shared.end.map_or(clock.after(time), |end| clock.at(end.min(clock.now() + time))),
-            any_relation: shared.options.any_relation && on_one_build,
-            base: self.base.as_mut().filter(|_| on_one_build),
-        };
-        let mut minimiser = Minimiser::new(&mut self.harness, finding.minimal.clone(), rules, &mut on_improved);
-        let mut amplified = None;
-        let finished = (|| {
-            let finished = minimiser.shrink()?;
-            let finished = minimiser.shrink_on_twin(twins)?.unwrap_or(finished);
-            amplified = minimiser.amplified(shared.allow((time / 4).max(LEAST_EXPLAIN_TIME)))?;
-            Ok::<bool, Error>(finished)
-        })();
+        // The last moments of a campaign are for confirming.
+        let deadline = self.shared.end.map_or(clock.after(time), |end| clock.at(end.min(clock.now() + time)));
+        let mut minimiser = self.minimiser(&first, workers, deadline, &mut on_improved);
+        let finished = minimiser.shrink().and_then(|finished| Ok(minimiser.shrink_on_twin(twins)?.unwrap_or(finished)));
+        finding.amplified = minimiser.last_convincing().filter(|_| finished.is_ok());
         (finding.minimal, finding.original, finding.stand_in) =
             (minimiser.best, minimiser.original, minimiser.stand_in);
-        finding.amplified = amplified;
         finding.fully_shrunk = matches!(finished, Ok(true));
         finished.map(drop)
+    }
+
+    /// A confirmed case in which the fault stands out, where it doesn't in the smallest.
+    fn amplified(&mut self, finding: &Finding, workers: Workers) -> Result<Option<Evidence>> {
+        let deadline = self.shared.allow((self.shared.options.shrink_time / 4).max(LEAST_EXPLAIN_TIME));
+        let amplified =
+            self.minimiser(finding, workers, deadline, &mut |_, _| Ok(())).amplify(finding.amplified.clone())?;
+        amplified.map_or(Ok(None), |it| self.confirmed(&it.case, Some(&it.comparison)))
     }
 
     pub(super) fn save(&mut self, finding: &mut Finding, folder: &mut Folder) -> Result<PathBuf> {
