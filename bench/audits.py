@@ -70,7 +70,7 @@ def cost(side: str, folder: Path) -> bool:
     models = [(f"SmolLM2 {weights}", smollm2(weights), 128, 4) for weights in REAL_TYPES]
     for family in ["llama", "gpt-oss", "mamba2", "qwen3next"]:
         models += [(f"generated {family}", model(folder, family), tokens, 40) for tokens in (32, 512)]
-    ratios = []
+    ratios: list[float] = []
     for name, path, tokens, runs in models:
         flags = [*PINS, *shlex.split(f"-c {tokens} -b {tokens} -ub {tokens} --chunks 1 -fa on")]
         search: list[Word] = ["-m", path, "--a", f"{SWITCHES} {side}", "--runs", runs, "-j", 1, "--seed", 1]
