@@ -81,11 +81,11 @@ unsafe fn owned(text: *const c_char) -> Option<String> {
 
 #[cfg(feature = "builtin")]
 fn builtin_table() -> Result<&'static Table, String> {
+    // Only the adapter calls llama.cpp, and a crate that nothing names isn't linked.
+    use llama_cpp_sys_2 as _;
     unsafe extern "C" {
         safe static pplfuzz_adapter: Table;
     }
-    // The backend lives as long as the worker.
-    std::mem::forget(llama_cpp_2::llama_backend::LlamaBackend::init().map_err(|error| error.to_string())?);
     Ok(&pplfuzz_adapter)
 }
 
@@ -105,12 +105,10 @@ impl Adapter {
         let table = library.map_or_else(builtin_table, |paths| library_table(paths).map_err(|e| e.to_string()))?;
         unsafe {
             (table.start)(verbose, outbox::operation_ended);
-            if let Some(paths) = library {
-                for folder in &paths.backend_folders {
-                    (table.load_backends)(c_string(folder.as_os_str().as_encoded_bytes()).as_ptr());
-                }
-                (table.backend_init)();
+            for folder in library.iter().flat_map(|paths| &paths.backend_folders) {
+                (table.load_backends)(c_string(folder.as_os_str().as_encoded_bytes()).as_ptr());
             }
+            (table.backend_init)();
         }
         Ok(Adapter { table, vocabulary: 0, decode_time: Duration::ZERO })
     }
