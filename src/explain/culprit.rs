@@ -5,8 +5,6 @@ use std::collections::BTreeSet;
 use super::pairing::Pairing;
 use crate::result::{Graph, Node, NodeId, Precision, Tensor, Trace};
 
-/// Stands for the operation where the sides take different steps, so that one fault keeps one name.
-const SEVERAL: &str = "several operations";
 /// A culprit differs at least this many times as much as its inputs and the noise together.
 const MIN_GAIN: f64 = 2.0;
 /// Of the tensors whose gain is within this factor of the best, the earliest is named.
@@ -157,7 +155,7 @@ fn describe(pairing: &Pairing, place: usize) -> Option<(Tensor, Option<String>)>
     let tensor = Tensor {
         name: node.name.clone(),
         layer: node.layer,
-        operation: single.map_or(SEVERAL, |node| &node.operation).into(),
+        operation: single.map_or(Tensor::SEVERAL, |node| &node.operation).into(),
         element_type: node.element_type.clone(),
         shape: node.shape,
         backend: node.backend.clone(),

@@ -187,6 +187,9 @@ impl Flip {
 }
 
 impl Tensor {
+    /// Stands for the operation where the sides take different steps, so that one fault keeps one name.
+    pub const SEVERAL: &str = "several operations";
+
     pub fn weight(&self) -> Option<&Argument> {
         self.arguments.iter().find(|argument| argument.weight.is_some())
     }

@@ -27,7 +27,7 @@ impl Finding {
             }
             Site::CacheCall(call) => title = format!("{call} leads to {outcome}"),
             Site::Operation { name, .. } => {
-                title = format!("{name} gives {outcome}");
+                title = format!("{name} {} {outcome}", if name == Tensor::SEVERAL { "give" } else { "gives" });
                 title.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
                 let audited = self.minimal.comparison.wrong_node().map(|node| node.operands.clone());
                 detail = audited.or(culprit.map(operands));
