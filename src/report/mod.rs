@@ -1,5 +1,6 @@
 //! From a finding to the files that a maintainer reads and runs. Nothing here does I/O.
 
+mod backend_ops;
 mod body;
 mod calls;
 pub mod campaign;

@@ -1,23 +1,14 @@
-//! One wrong operation alone: a case for llama.cpp's test-backend-ops, a program on ggml's API, and a plot.
+//! One wrong operation alone: its files, a program on ggml's API, and a plot.
 
 use minijinja::context;
 use serde::Serialize;
 
+use super::backend_ops::{self, test_cases};
 use super::escape::{c_string, grouped};
 use super::program::set_variable;
 use crate::model::TensorType;
 use crate::result::{ErrorMap, Finding, Layout, Operation, Region};
 
-/// test-backend-ops reads an operation's number, and versions count differently. This is the order in llama.cpp 1.0.0.
-const OPS_OF_1_0_0: &str = "NONE DUP ADD ADD_ID ACC SUB MUL DIV SQR SQRT LOG SIN COS SUM SUM_ROWS CUMSUM MEAN ARGMAX \
-    COUNT_EQUAL REPEAT REPEAT_BACK CONCAT SILU_BACK NORM RMS_NORM RMS_NORM_BACK GROUP_NORM L2_NORM MUL_MAT MUL_MAT_ID \
-    OUT_PROD SCALE SET CPY CONT RESHAPE VIEW PERMUTE TRANSPOSE GET_ROWS GET_ROWS_BACK SET_ROWS DIAG SOFT_MAX \
-    SOFT_MAX_BACK ROPE ROPE_BACK CLAMP CONV_TRANSPOSE_1D IM2COL IM2COL_BACK IM2COL_3D COL2IM_1D CONV_2D CONV_3D \
-    CONV_2D_DW CONV_TRANSPOSE_2D POOL_1D POOL_2D POOL_2D_BACK UPSCALE PAD PAD_REFLECT_1D ROLL ARANGE \
-    TIMESTEP_EMBEDDING ARGSORT TOP_K LEAKY_RELU TRI FILL FLASH_ATTN_EXT FLASH_ATTN_BACK SSM_CONV SSM_SCAN WIN_PART \
-    WIN_UNPART GET_REL_POS ADD_REL_POS RWKV_WKV6 GATED_LINEAR_ATTN RWKV_WKV7 SOLVE_TRI GATED_DELTA_NET \
-    LIGHTNING_INDEXER DSV4_HC_COMB DSV4_HC_PRE DSV4_HC_POST TOP_K_MASK UNARY MAP_CUSTOM1 MAP_CUSTOM2 MAP_CUSTOM3 \
-    CUSTOM CROSS_ENTROPY_LOSS CROSS_ENTROPY_LOSS_BACK OPT_STEP_ADAMW OPT_STEP_SGD GLU";
 const DATA_FILE: &str = "operation.bin";
 const PLOT_SIZE: [f64; 2] = [900.0, 240.0];
 
@@ -72,29 +63,8 @@ pub fn commands(finding: &Finding) -> Vec<String> {
     vec![format!("cc {stem}.c -o {stem} {folders} -lggml -lggml-base -ldl"), format!("./{stem} {DATA_FILE}")]
 }
 
-fn type_number(layout: &Layout) -> u32 {
-    TensorType::named(&layout.element_type).map_or(0, |it| it.id)
-}
-
-fn joined<T: ToString>(numbers: &[T], between: &str) -> String {
+pub(super) fn joined<T: ToString>(numbers: &[T], between: &str) -> String {
     numbers.iter().map(T::to_string).collect::<Vec<_>>().join(between)
-}
-
-/// Each file's name, whose test-backend-ops it is for, and its line.
-fn test_cases(operation: &Operation) -> Vec<(&'static str, &'static str, String)> {
-    let Operation { node, parameters, inputs, output, .. } = operation;
-    let tensor = |layout: &Layout| format!("{} {}", type_number(layout), joined(&layout.shape, " "));
-    let sources: Vec<String> = inputs.iter().map(|it| format!("{} {}", tensor(it), joined(&it.strides, " "))).collect();
-    let name: String = node.name.chars().map(|c| if c.is_ascii_graphic() { c } else { '_' }).collect();
-    let (parameters, sources) = (format!("{} {}", parameters.len(), joined(parameters, " ")), sources.join(" "));
-    let line = |op: u32| format!("{op} {} {parameters} {} {sources} {name}\n", tensor(output), inputs.len());
-    let newest = (0..).zip(OPS_OF_1_0_0.split(' ')).find(|(_, name)| *name == operation.ggml_op).map(|(op, _)| op);
-    let own = Some(operation.ggml_op_number).filter(|own| newest != Some(*own));
-    let all = [
-        ("test-backend-ops.txt", "llama.cpp 1.0.0", newest),
-        ("test-backend-ops-own.txt", "the build that has the fault", own),
-    ];
-    all.into_iter().filter_map(|(file, build, op)| Some((file, build, line(op?)))).collect()
 }
 
 fn program(finding: &Finding, operation: Option<&Operation>) -> String {
@@ -132,10 +102,7 @@ impl OperationFacts {
             ),
             None => "No single value is over its limit, only their sum with random signs.".into(),
         };
-        let for_builds = test_cases(operation).into_iter();
-        let mut lines: Vec<String> = for_builds
-            .map(|(file, build, _)| format!("test-backend-ops --test-file {file}  # as built from {build}"))
-            .collect();
+        let mut lines = backend_ops::commands(operation);
         if !operation.data.is_empty() && !is_the_fault(finding) {
             lines.extend(commands(finding));
         }

@@ -71,6 +71,9 @@ fn test_backend_ops_of_1_0_0_runs_an_exported_operation() {
     for finding in findings {
         let operation = &finding.record["explanation"]["operation"];
         let mut program = Command::new(fetched("backend-ops/test-backend-ops"));
+        let issue = std::fs::read_to_string(finding.folder.join("issue.md")).unwrap();
+        assert!(issue.contains("MALLOC_PERTURB_=255 test-backend-ops --test-file test-backend-ops.txt"), "{issue}");
+        program.env("MALLOC_PERTURB_", "255");
         program.args(["-b", "CPU", "--test-file"]).arg(finding.folder.join("test-backend-ops.txt"));
         let printed = Outcome::of(&mut program).exits(0).stdout;
         let (op, shape) = (operation["ggml_op"].as_str().unwrap(), operation["output"]["shape"].to_string());
