@@ -1,5 +1,7 @@
 //! Made-up nodes, right and wrong. tests/audit.rs has real ones.
 
+use half::f16;
+
 use super::*;
 use crate::model::TensorType;
 
@@ -54,6 +56,32 @@ fn one_bad_value_in_a_product_is_seen_wherever_it_lies() {
             );
         }
     }
+}
+
+/// Of attention over equal scores to these values, whose output is `spoil` of their mean as an F16 sums it.
+fn excess_of_attention(values: &[f32], spoil: impl Fn(f32) -> f32) -> f64 {
+    let halves = |shape: [usize; 2], values: &[f32]| {
+        let bytes: Vec<u8> = values.iter().flat_map(|value| f16::from_f32(*value).to_ne_bytes()).collect();
+        let strides = [2, 2 * shape[0], bytes.len(), bytes.len()];
+        let read = Box::new(move |start: usize, length: usize| bytes[start..][..length].to_vec().into());
+        Array { stored_as: TensorType::F16, strides, read, ..array(shape, Vec::new()) }
+    };
+    let (cells, zeros) = (values.len(), vec![0.0; values.len()]);
+    let sum = values.iter().fold(f16::ZERO, |sum, value| sum + f16::from_f32(*value));
+    let (keys, values, mask) = (halves([1, cells], &zeros), halves([1, cells], values), halves([cells, 1], &zeros));
+    let output = array([1, 1], vec![spoil(sum.to_f32() / cells as f32)]);
+    excess("FLASH_ATTN_EXT", vec![array([1, 1], vec![0.0]), keys, values, mask], output).unwrap()
+}
+
+#[test]
+fn attention_may_lose_the_terms_that_a_sum_in_f16_cannot_take_in_and_no_more() {
+    let after_a_large_one = [vec![2048.0], vec![0.99; 171]].concat();
+    for values in [&after_a_large_one, &vec![1.0; 4096], &vec![1.24; 600]] {
+        assert!(excess_of_attention(values, |mean| mean) < 1.0, "{} cells", values.len());
+    }
+    assert!(excess_of_attention(&after_a_large_one, |mean| mean * 0.95) > 1.0);
+    // Terms that cancel keep the sum small, and so its steps.
+    assert!(excess_of_attention(&[1.0, -1.0].repeat(86), |mean| mean + 0.02) > 1.0);
 }
 
 #[test]
