@@ -12,7 +12,7 @@ pub use site::{FailureSite, Likeness, Site};
 pub use trigger::{Condition, Role, conditions};
 
 use super::{Evidence, Finding, Stage, Verdict};
-use crate::case::{Knob, Knobs, Relation, Side};
+use crate::case::{Expect, Knob, Knobs, Relation, Side};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Signature {
@@ -47,7 +47,9 @@ impl Finding {
         // No knob, weight or graph touches the tokenizer, and which patterns reach a bug differs from build to build.
         let is_in_tokenizer =
             comparison.verdict == Verdict::Tokens || site.failure().is_some_and(|it| it.stage == Stage::Tokenize);
-        let is_rounding = comparison.verdict == Verdict::Rounding;
+        // Where llama.cpp owes equal bits and a switch restores them, a faint difference is a bug like any other.
+        let owes_bits = case.relation != Relation::Given && case.relation.expect() == Expect::Identical;
+        let is_rounding = comparison.verdict == Verdict::Rounding && !(owes_bits && self.cure().is_some());
         trigger.retain(|condition| match condition {
             _ if is_in_tokenizer => false,
             Condition::UsersModel(_) => true,
