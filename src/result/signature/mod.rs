@@ -106,6 +106,8 @@ impl Signature {
             Likeness::Similar if are_exact && have_one_trigger && are_sizes_nested => Match::Certain,
             Likeness::Vague if are_exact && have_one_trigger && agree_in(Role::Size) => Match::Certain,
             Likeness::Similar | Likeness::Vague if !are_exact && self.outline() == other.outline() => Match::Likely,
+            // Families share their kinds of cache, and the shrinker can't always move a case from one to another.
+            Likeness::Similar if are_exact && !are_cures_at_odds && self.fails_after_same_call(other) => Match::Likely,
             _ if !are_exact || !agree_in(Role::Subject) => Match::No,
             // One bug can fail an assertion, hang or give wrong values. But one switch cures many bugs.
             _ if self.cure.is_some() && self.cure == other.cure && !self.trigger.is_disjoint(&other.trigger) => {
@@ -121,6 +123,14 @@ impl Signature {
             }
             _ => Match::No,
         }
+    }
+
+    /// Whether both are failures that follow a cache call, with one trigger but for the family and the sizes.
+    fn fails_after_same_call(&self, other: &Signature) -> bool {
+        let is_loose = |it: &Condition| matches!(it, Condition::Family(_)) || it.role() == Role::Size;
+        self.site.failure().is_some()
+            && self.trigger.iter().any(|it| matches!(it, Condition::CacheCall(_)))
+            && self.trigger.symmetric_difference(&other.trigger).all(is_loose)
     }
 
     /// The part of the trigger that is known before shrinking.
