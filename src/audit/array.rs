@@ -52,6 +52,24 @@ impl Array<'_> {
         self.run_of(self.start_of(index), self.shape[0])
     }
 
+    /// One value of a row.
+    pub fn at(&self, index: RowIndex, column: usize) -> f64 {
+        assert!(column < self.shape[0]);
+        match self.stored_as.block {
+            1 => self.one(self.start_of(index) + column * self.strides[0]),
+            _ => self.row(index)[column],
+        }
+    }
+
+    /// The value that starts at this byte.
+    pub fn one(&self, start: usize) -> f64 {
+        match self.stored_as.id {
+            id if id == TensorType::F32.id => pod_read_unaligned::<f32>(&(self.read)(start, 4)).into(),
+            id if id == TensorType::I32.id => pod_read_unaligned::<i32>(&(self.read)(start, 4)).into(),
+            _ => self.run_of(start, 1)[0],
+        }
+    }
+
     /// Values by their place in memory, for a tensor without gaps whose shape says little.
     pub fn flat(&self, first: usize, length: usize) -> Vec<f64> {
         self.run_of(first * self.strides[0], length)
@@ -94,10 +112,9 @@ impl Array<'_> {
 }
 
 fn items<T: Pod, V>(bytes: &[u8], stride: usize, value: impl Fn(T) -> V) -> Vec<V> {
-    let value = |item: &[u8]| value(pod_read_unaligned(&item[..size_of::<T>()]));
-    // A constant stride lets it vectorise.
-    match stride == size_of::<T>() {
-        true => bytes.chunks_exact(size_of::<T>()).map(value).collect(),
-        false => bytes.chunks(stride).map(value).collect(),
+    match bytemuck::try_cast_slice(bytes) {
+        // This way vectorises.
+        Ok(items) if stride == size_of::<T>() => items.iter().map(|item| value(*item)).collect(),
+        _ => bytes.chunks(stride).map(|item| value(pod_read_unaligned(&item[..size_of::<T>()]))).collect(),
     }
 }

@@ -49,7 +49,7 @@ fn soft_max_row(node: &Node, index @ [_, head, _]: RowIndex) -> Option<Vec<Exact
     let largest = scores.iter().filter(|score| score.is_finite()).fold(0.0, |most, score| score.abs().max(most));
     // An error in a score is a relative one in its chance.
     let slack = sum_slack(scores.len()) + F32_UNIT * (256.0 + 16.0 * largest);
-    let sink = node.inputs.get(2).map(|sinks| sinks.row([0; 3])[head]);
+    let sink = node.inputs.get(2).map(|sinks| sinks.at([0; 3], head));
     Some(chances(&scores, sink).into_iter().map(|value| Exact { value, size: value, slack: value * slack }).collect())
 }
 
@@ -80,7 +80,7 @@ fn flash_row(node: &Node, [head, token, sequence]: RowIndex) -> Option<Vec<Exact
         (bias + if cap == 0.0 { product } else { cap * (product / cap).tanh() }, doubt)
     };
     let (scores, doubts): (Vec<f64>, Vec<f64>) = cells.iter().map(score).unzip();
-    let chances = chances(&scores, sinks.first().map(|sinks| sinks.row([0; 3])[head]));
+    let chances = chances(&scores, sinks.first().map(|sinks| sinks.at([0; 3], head)));
     // A running sum in F16 is rounded again whenever a higher score rescales it.
     let (sum, floor, unit) = match values.stored_as {
         TensorType::BF16 if node.is_coarse => (4.0 * BF16_UNIT, F16_STEP, 0.0),

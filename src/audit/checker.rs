@@ -62,15 +62,15 @@ impl Checker {
     pub(super) fn rows(&mut self, node: &Node, exact: impl Fn(RowIndex) -> Option<Vec<Exact>>) -> Option<()> {
         for row in self.sample_rows(node, node.output.rows()) {
             let index = node.output.index_of(row);
-            self.hold(node, row * node.output.shape[0], &node.output.row(index), exact(index)?);
+            self.hold(node, row * node.output.shape[0], &node.output.row(index), &mut exact(index)?);
         }
         Some(())
     }
 
     /// For values from the output's `first` on. It allows for the type that they are stored in.
-    pub(super) fn hold(&mut self, node: &Node, first: usize, computed: &[f64], mut exact: Vec<Exact>) {
-        allow_for_storing(node.output.stored_as, &mut exact);
-        for (computed, exact) in computed.iter().zip(&exact) {
+    pub(super) fn hold(&mut self, node: &Node, first: usize, computed: &[f64], exact: &mut [Exact]) {
+        allow_for_storing(node.output.stored_as, exact);
+        for (computed, exact) in computed.iter().zip(&*exact) {
             // This spares most values their divisions.
             if !((computed - exact.value).abs() * self.worst.limit).le(&(self.worst.error * exact.slack)) {
                 self.worst = self.worst.worse(exact.deviation(*computed));
@@ -79,10 +79,10 @@ impl Checker {
         self.keep(node, first, computed, exact);
     }
 
-    pub(super) fn keep(&mut self, node: &Node, first: usize, computed: &[f64], exact: Vec<Exact>) {
+    pub(super) fn keep(&mut self, node: &Node, first: usize, computed: &[f64], exact: &[Exact]) {
         let Some(values) = &mut self.values else { return };
         let length = node.output.shape[0];
-        let value = |(at, (&computed, exact))| Value { row: at / length, column: at % length, computed, exact };
+        let value = |(at, (&computed, &exact))| Value { row: at / length, column: at % length, computed, exact };
         values.extend((first..).zip(computed.iter().zip(exact)).map(value));
     }
 }

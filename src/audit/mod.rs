@@ -96,14 +96,21 @@ fn largest(values: &[f64]) -> f64 {
     values.iter().fold(0.0, |most, value| if value.abs() > most { value.abs() } else { most })
 }
 
-/// In lanes, so that it vectorises.
 fn sum_of_products(one: &[f64], other: &[f64]) -> f64 {
+    sum_of_pairs(one, other, |one, other| one * other)
+}
+
+/// In lanes, so that it vectorises.
+fn sum_of_pairs(one: &[f64], other: &[f64], term: impl Fn(f64, f64) -> f64) -> f64 {
     let ((blocks, rest), (other_blocks, other_rest)) = (one.as_chunks::<8>(), other.as_chunks::<8>());
     let mut lanes = [0.0; 8];
     for (one, other) in blocks.iter().zip(other_blocks) {
         for lane in 0..8 {
-            lanes[lane] += one[lane] * other[lane];
+            lanes[lane] += term(one[lane], other[lane]);
         }
     }
-    rest.iter().zip(other_rest).map(|(one, other)| one * other).chain(lanes).sum()
+    let [a, b, c, d, e, f, g, h] = lanes;
+    rest.iter()
+        .zip(other_rest)
+        .fold((a + e) + (c + g) + ((b + f) + (d + h)), |sum, (one, other)| sum + term(*one, *other))
 }

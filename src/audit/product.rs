@@ -1,10 +1,9 @@
 //! Matrix products. Every token's outputs are checked as one sum with random signs, and some of them alone.
 
-use std::collections::HashMap;
-use std::rc::Rc;
+use std::collections::BTreeMap;
 
 use super::rounding::{ALLOWS_FOUR_BITS, OFFSET_BLOCK, ROUNDINGS, Rounded, Rounding};
-use super::{Array, Checker, Deviation, Exact, F16_UNIT, Node, largest, sum_of_products, sum_slack};
+use super::{Array, Checker, Deviation, Exact, F16_UNIT, Node, largest, sum_of_pairs, sum_of_products, sum_slack};
 use crate::case::fingerprint;
 
 const SAMPLED_TOKENS: usize = 8;
@@ -34,7 +33,7 @@ type ProjectionKey = (Option<u64>, [usize; 4], Plane, bool);
 
 #[derive(Default)]
 pub struct Projections {
-    of_weights: HashMap<ProjectionKey, Rc<Weights>>,
+    of_weights: BTreeMap<ProjectionKey, Weights>,
     signs: Vec<f64>,
 }
 
@@ -71,8 +70,10 @@ impl Weights {
 
     /// `drift` is the share of the value that a long sum may lose.
     fn times(&self, rounded: &Rounded, slack: f64, drift: f64) -> Exact {
-        let (value, size) =
-            (sum_of_products(&self.values, &rounded.values), sum_of_products(&self.sizes, &rounded.sizes));
+        let (value, size) = (
+            sum_of_products(&self.values, &rounded.values),
+            sum_of_pairs(&self.sizes, &rounded.values, |size, it| size * it.abs()),
+        );
         let scattered: f64 = self.sizes.iter().zip(&rounded.scatter).map(|(size, step)| (size * step).powi(2)).sum();
         let along =
             |sizes: &[f64], doubts: &[f64]| if doubts.is_empty() { 0.0 } else { sum_of_products(sizes, doubts) };
@@ -102,11 +103,15 @@ impl Product<'_, '_> {
     }
 
     /// Under the first rounding that explains the values. If none does, under the nearest.
-    fn nearest(&mut self, activations: &[f64], pairs: &[(&Weights, f64)]) -> Option<Deviation> {
+    fn nearest<'w>(
+        &mut self,
+        activations: &[f64],
+        pairs: impl Iterator<Item = (&'w Weights, f64)> + Clone,
+    ) -> Option<Deviation> {
         let mut tried = Vec::new();
         for (place, rounding) in self.roundings.iter().enumerate() {
-            let rounded = rounding.round(activations);
-            let each = pairs.iter().map(|(weights, value)| self.exact(weights, rounding, &rounded).deviation(*value));
+            let rounded = (rounding.round)(activations);
+            let each = pairs.clone().map(|(weights, value)| self.exact(weights, rounding, &rounded).deviation(value));
             let deviation = Deviation { rounding: rounding.name, ..each.fold(Deviation::default(), Deviation::worse) };
             if deviation.excess() <= 1.0 {
                 self.roundings[..=place].rotate_right(1);
@@ -119,7 +124,7 @@ impl Product<'_, '_> {
 
     /// A token's outputs, each with room for all roundings, since a mended kernel may take another.
     fn whole_token(&self, activations: &[f64], plane: Plane) -> Vec<Exact> {
-        let all: Vec<(&Rounding, Rounded)> = self.roundings.iter().map(|it| (*it, it.round(activations))).collect();
+        let all: Vec<(&Rounding, Rounded)> = self.roundings.iter().map(|it| (*it, (it.round)(activations))).collect();
         let of_row = |row: usize| {
             let weights = self.weight_row(row, plane);
             let each = all.iter().map(|(rounding, rounded)| self.exact(&weights, rounding, rounded));
@@ -143,33 +148,34 @@ pub fn check(node: &Node, checker: &mut Checker) -> Option<()> {
     signs.extend((signs.len()..rows).map(|row| if fingerprint(&row) & 1 == 0 { 1.0 } else { -1.0 }));
 
     let (sampled_tokens, sampled_rows) = (node.sample(tokens, SAMPLED_TOKENS), node.sample(rows, SAMPLED_WEIGHT_ROWS));
-    let (mut of_this_node, mut last_rows) = (HashMap::new(), None::<(Plane, Vec<Weights>)>);
+    let (mut of_this_node, mut last_rows) = (BTreeMap::new(), None::<(Plane, Vec<Weights>)>);
     let (thorough_step, mut wrong_tokens) = ((tokens * rows * length.max(128)).div_ceil(THOROUGH_PRODUCTS), 0);
     for token in 0..tokens {
         let index @ [slot, second, third] = node.output.index_of(token);
         let plane = match experts.first() {
-            Some(experts) => [experts.row([second, 0, 0])[slot] as usize, 0],
+            Some(experts) => [experts.at([second, 0, 0], slot) as usize, 0],
             None => [second * matrix.shape[2] / activations.shape[2], third * matrix.shape[3] / activations.shape[3]],
         };
         let Projections { of_weights, signs } = &mut checker.projections;
         let known = if matrix.weight.is_some() { of_weights } else { &mut of_this_node };
         let projection = known
             .entry((matrix.weight, matrix.shape, plane, product.has_offsets))
-            .or_insert_with(|| Rc::new(Weights::of_all_rows(matrix, plane, signs, product.has_offsets)));
+            .or_insert_with(|| Weights::of_all_rows(matrix, plane, signs, product.has_offsets));
         let (computed, activations) = (node.output.row(index), activations.row(index));
-        let mut pairs = vec![(&**projection, sum_of_products(&computed, &signs[..rows]))];
+        let projected = (&*projection, sum_of_products(&computed, &signs[..rows]));
+        let mut weights: &[Weights] = &[];
         if sampled_tokens.contains(&token) {
             last_rows.take_if(|(last, _)| *last != plane);
             let read = || (plane, sampled_rows.iter().map(|row| product.weight_row(*row, plane)).collect());
-            let (_, weights) = last_rows.get_or_insert_with(read);
-            pairs.extend(weights.iter().zip(sampled_rows.iter().map(|row| computed[*row])));
+            weights = &last_rows.get_or_insert_with(read).1;
         }
-        let deviation = product.nearest(&activations, &pairs)?;
+        let pairs = weights.iter().zip(sampled_rows.iter().map(|row| computed[*row])).chain([projected]);
+        let deviation = product.nearest(&activations, pairs)?;
         checker.worst = checker.worst.worse(deviation);
         let is_wrong = deviation.excess() > 1.0 && wrong_tokens < THOROUGH_WRONG_TOKENS;
         wrong_tokens += usize::from(is_wrong);
         if checker.values.is_some() && (is_wrong || token % thorough_step == 0) {
-            checker.keep(node, token * rows, &computed, product.whole_token(&activations, plane));
+            checker.keep(node, token * rows, &computed, &product.whole_token(&activations, plane));
         }
     }
     Some(())

@@ -1,7 +1,8 @@
 //! Operations that carry a state from token to token. Mamba's scan, RWKV-7 and the delta net are one recurrence.
 
 use super::rows::{softplus, sum};
-use super::{Checker, Exact, F16_STEP, F16_UNIT, F32_UNIT, Node, sum_of_products, sum_slack};
+use super::{Checker, Exact, F16_STEP, F16_UNIT, F32_UNIT, Node, largest, sum_of_products, sum_slack};
+use crate::model::TensorType;
 
 const SAMPLED_HEADS: usize = 8;
 const SAMPLED_CHANNELS: usize = 2;
@@ -37,6 +38,12 @@ fn length(vector: &[f64]) -> f64 {
     sum_of_products(vector, vector).sqrt()
 }
 
+/// From their logarithms, of which one may stand for all.
+fn decays(logarithms: impl Iterator<Item = f64>, state: usize) -> Vec<f64> {
+    let decays = Vec::from_iter(logarithms.map(f64::exp));
+    decays.repeat(state / decays.len())
+}
+
 /// `first_state` takes a sequence, a head and a channel; `token` a sequence, a head and a token.
 fn check(
     node: &Node,
@@ -53,8 +60,10 @@ fn check(
     for pair in checker.sample(node, sequences * heads, SAMPLED_HEADS, per_head) {
         let (sequence, head) = (pair / heads, pair % heads);
         let steps: Vec<Token> = (0..tokens).map(|at| token(sequence, head, at)).collect();
-        let lengths: Vec<[f64; 4]> =
-            steps.iter().map(|it| [&it.key, &it.probe, &it.eraser, &it.query].map(|vector| length(vector))).collect();
+        let sizes = |it: &Token| {
+            [length(&it.key), length(&it.probe), length(&it.eraser), length(&it.query), largest(&it.decay)]
+        };
+        let lengths: Vec<[f64; 5]> = steps.iter().map(sizes).collect();
         let mut chosen = checker.sample(node, channels, SAMPLED_HEADS, per_head * sequences * heads / channels);
         if checker.values.is_none() && chosen.len() > SAMPLED_CHANNELS {
             // Each head takes others of the samples, so that together they have both ends and a tile's edge.
@@ -65,26 +74,28 @@ fn check(
         for channel in chosen {
             let mut held = first_state(sequence, head, channel);
             // Both are lengths of vectors. Decay shrinks them, and erasing doesn't make them grow.
-            let (mut size, mut doubt) = (length(&held), 0.0);
-            for (at, (step, [key, probe, eraser, query])) in steps.iter().zip(&lengths).enumerate() {
+            let mut before = length(&held);
+            let (mut size, mut doubt) = (before, 0.0);
+            for (at, (step, &[key, probe, eraser, query, decay])) in steps.iter().zip(&lengths).enumerate() {
                 let (value, found) = (step.values[channel], sum_of_products(&step.probe, &held));
-                let (before, decay) = (length(&held), step.decay.iter().fold(0.0, |most, it| it.abs().max(most)));
-                for (place, held) in held.iter_mut().enumerate() {
-                    *held = *held * step.decay[place] + value * step.key[place];
+                for ((held, decay), key) in held.iter_mut().zip(&step.decay).zip(&step.key) {
+                    *held = *held * decay + value * key;
                 }
                 held.iter_mut().zip(&step.eraser).for_each(|(held, eraser)| *held += found * eraser);
                 let (kept, added) = (before * (decay + probe * eraser), value.abs() * key);
                 let rounding = (kept + added) * sum_slack(state) + kept * step.decay_doubt + added * step.value_doubt;
                 doubt = doubt * decay.max(probe * eraser).min(decay.max(1.0)) + rounding + floor * (1.0 + key);
-                size = (size * decay + added).max(length(&held)).max(kept);
+                before = length(&held);
+                size = (size * decay + added).max(before).max(kept);
                 let slack = (doubt + size * (share + sum_slack(state))) * (query + floor) + size * floor;
                 let exact = Exact { value: sum_of_products(&held, &step.query), size: size * query, slack };
                 let place = ((sequence * tokens + at) * heads + head) * channels + channel;
-                checker.hold(node, place, &node.output.flat(place, 1), vec![exact]);
+                checker.hold(node, place, &[node.output.one(place * node.output.strides[0])], &mut [exact]);
             }
             let place = all_tokens + (pair * channels + channel) * state;
-            let exact = held.into_iter().map(|value| Exact { value, size, slack: doubt + size * share }).collect();
-            checker.hold(node, place, &node.output.flat(place, state), exact);
+            let mut exact =
+                Vec::from_iter(held.into_iter().map(|value| Exact { value, size, slack: doubt + size * share }));
+            checker.hold(node, place, &node.output.flat(place, state), &mut exact);
         }
     }
     Some(())
@@ -96,15 +107,14 @@ pub fn scan(node: &Node, checker: &mut Checker) -> Option<()> {
     let ids = ids.row([0; 3]);
     let first_state = |sequence: usize, head, channel| states.row([channel, head, ids[sequence] as usize]);
     check(node, checker, Sizes { state, channels, heads, tokens, sequences }, first_state, |sequence, head, at| {
-        let (step, rates) = (softplus(steps.row([at, sequence, 0])[head]), rates.row([head, 0, 0]));
+        let (step, rates) = (softplus(steps.at([at, sequence, 0], head)), rates.row([head, 0, 0]));
         let (group, step_doubt) = (head / (heads / keys.shape[1]), SOFTPLUS_DOUBT * (1.0 + step));
-        let decays: Vec<f64> = rates.iter().map(|rate| (step * rate).exp()).collect();
         Token {
-            decay: decays.into_iter().cycle().take(state).collect(),
+            decay: decays(rates.iter().map(|rate| step * rate), state),
             key: keys.row([group, at, sequence]),
             values: x.row([head, at, sequence]).into_iter().map(|x| x * step).collect(),
             query: queries.row([group, at, sequence]),
-            decay_doubt: step_doubt * super::largest(&rates),
+            decay_doubt: step_doubt * largest(&rates),
             value_doubt: step_doubt / step,
             ..Token::default()
         }
@@ -132,17 +142,17 @@ pub fn delta_net(node: &Node, checker: &mut Checker) -> Option<()> {
     (node.parameters[0] >= 1 && states.shape == [state, state, heads, sequences]).then_some(())?;
     let sizes = Sizes { state, channels: state, heads, tokens, sequences };
     let first_state = |sequence, head, channel| states.row([channel, head, sequence]);
+    let scale = (state as f64).sqrt().recip();
     check(node, checker, sizes, first_state, |sequence, head, at| {
         let (own, shared) = ([head, at, sequence], [head, at, sequence * keys.shape[3] / sequences]);
-        let (gate, rate, key) = (gates.row(own), rates.row(own)[0], keys.row(shared));
-        let decays: Vec<f64> = gate.iter().map(|gate| gate.exp()).collect();
-        let decay: Vec<f64> = decays.into_iter().cycle().take(state).collect();
+        let (gate, rate, key) = (gates.row(own), rates.at(own, 0), keys.row(shared));
+        let decay = decays(gate.iter().copied(), state);
         Token {
             values: values.row(own).into_iter().map(|value| value * rate).collect(),
             probe: key.iter().zip(&decay).map(|(key, decay)| key * decay).collect(),
             eraser: key.iter().map(|key| -rate * key).collect(),
-            query: queries.row(shared).into_iter().map(|query| query / (state as f64).sqrt()).collect(),
-            decay_doubt: 8.0 * F32_UNIT * super::largest(&gate),
+            query: queries.row(shared).into_iter().map(|query| query * scale).collect(),
+            decay_doubt: 8.0 * F32_UNIT * largest(&gate),
             value_doubt: 0.0,
             decay,
             key,
@@ -154,12 +164,16 @@ pub fn convolution(node: &Node, checker: &mut Checker) -> Option<()> {
     let [input, kernels] = &node.inputs[..] else { return None };
     let ([window, channels, ..], width) = (input.shape, kernels.shape[0]);
     let kernels = kernels.rows_from([0; 3], channels);
-    (input.strides[0] == size_of::<f32>()).then_some(())?;
+    (input.stored_as == TensorType::F32 && input.strides[0] == size_of::<f32>()).then_some(())?;
     checker.rows(node, |[token, sequence, _]| {
-        let channel = |(channel, kernel): (usize, &[f64])| {
-            let first = input.start_of([channel, sequence, 0]) / input.strides[0] + token;
-            sum(kernel.iter().zip(input.flat(first, width)).map(|(weight, x)| weight * x))
+        (token + width <= window).then_some(())?;
+        // One read, from the first channel's window to the last one's.
+        let start = input.start_of([0, sequence, 0]) + token * input.strides[0];
+        let bytes = (input.read)(start, (channels - 1) * input.strides[1] + width * input.strides[0]);
+        let channel = |(bytes, kernel): (&[u8], &[f64])| {
+            let values = bytes.as_chunks().0.iter().map(|value| f64::from(f32::from_ne_bytes(*value)));
+            sum(kernel.iter().zip(values).map(|(weight, x)| weight * x))
         };
-        (token + width <= window).then(|| kernels.chunks(width).enumerate().map(channel).collect())
+        Some(bytes.chunks(input.strides[1]).zip(kernels.chunks(width)).map(channel).collect())
     })
 }

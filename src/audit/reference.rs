@@ -40,8 +40,8 @@ impl Checker {
         let size = rows.iter().map(|(_, values)| finite(values)).fold(0.0, f64::max);
         let slack = size * slack(node, reference) + if node.is_coarse { F16_STEP } else { 0.0 };
         for (row, values) in rows {
-            let exact = values.into_iter().map(|value| Exact { value, size, slack }).collect();
-            self.hold(node, row * other.shape[0], &node.output.row(other.index_of(row)), exact);
+            let mut exact = Vec::from_iter(values.into_iter().map(|value| Exact { value, size, slack }));
+            self.hold(node, row * other.shape[0], &node.output.row(other.index_of(row)), &mut exact);
         }
         Deviation { rounding: if reference == Reference::Cpu { "cpu" } else { "unfused" }, ..self.worst }
     }

@@ -18,7 +18,6 @@ pub const ALLOWS_FOUR_BITS: i32 = 40;
 #[derive(Default)]
 pub struct Rounded {
     pub values: Vec<f64>,
-    pub sizes: Vec<f64>,
     /// How far each may be from its value.
     pub doubts: Vec<f64>,
     /// The same for errors that fall either way, and so add up as squares.
@@ -30,7 +29,7 @@ pub struct Rounded {
 pub struct Rounding {
     pub name: &'static str,
     pub applies: fn(TensorType, &Node) -> bool,
-    round: fn(&[f64]) -> Rounded,
+    pub round: fn(&[f64]) -> Rounded,
     /// The relative slack beyond that of a sum in F32.
     pub slack: f64,
 }
@@ -75,13 +74,6 @@ pub const ROUNDINGS: &[Rounding] = &[
     rounding("any 8 bits", is_quantized_on_device, any_eight_bits, HALF_SUMS),
     rounding("bf16 sums", may_sum_in_bf16, near_f16, 4.0 * BF16_UNIT),
 ];
-
-impl Rounding {
-    pub fn round(&self, activations: &[f64]) -> Rounded {
-        let rounded = (self.round)(activations);
-        Rounded { sizes: rounded.values.iter().map(|value| value.abs()).collect(), ..rounded }
-    }
-}
 
 fn exactly(values: Vec<f64>) -> Rounded {
     Rounded { values, ..Rounded::default() }

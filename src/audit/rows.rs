@@ -30,7 +30,9 @@ fn all_copied(values: impl IntoIterator<Item = f64>) -> Option<Vec<Exact>> {
 
 /// `y` repeats where it is shorter.
 fn paired(x: &[f64], y: &[f64], function: impl Fn(f64, f64) -> Exact) -> Option<Vec<Exact>> {
-    Some(x.iter().zip(y.iter().cycle()).map(|(x, y)| function(*x, *y)).collect())
+    let mut exact = Vec::with_capacity(x.len());
+    x.chunks(y.len()).for_each(|x| exact.extend(x.iter().zip(y).map(|(x, y)| function(*x, *y))));
+    Some(exact)
 }
 
 pub fn of_one(node: &Node, checker: &mut Checker, function: impl Fn(f64) -> Exact) -> Option<()> {
@@ -69,7 +71,7 @@ pub fn scale(node: &Node, checker: &mut Checker) -> Option<()> {
 pub fn add_id(node: &Node, checker: &mut Checker) -> Option<()> {
     let [input, biases, ids] = &node.inputs[..] else { return None };
     checker.rows(node, |index @ [slot, token, _]| {
-        let bias = biases.row([ids.row([token, 0, 0])[slot] as usize, 0, 0]);
+        let bias = biases.row([ids.at([token, 0, 0], slot) as usize, 0, 0]);
         paired(&input.row(index), &bias, |x, y| Exact::near(x + y, x.abs() + y.abs()))
     })
 }
@@ -109,8 +111,9 @@ pub fn copy(node: &Node, checker: &mut Checker) -> Option<()> {
     (is_whole(input.stored_as) == is_whole(node.output.stored_as)).then_some(())?;
     checker.rows(node, |index| {
         let start = length * node.output.row_at(index);
-        let rows = (start / input.shape[0]..input.rows()).flat_map(|row| input.row(input.index_of(row)));
-        all_copied(rows.skip(start % input.shape[0]).take(length))
+        let rows = start / input.shape[0]..(start + length).div_ceil(input.shape[0]);
+        let values = Vec::from_iter(rows.map(|row| input.row(input.index_of(row)))).concat();
+        all_copied(values[start % input.shape[0]..][..length].iter().copied())
     })
 }
 
@@ -138,7 +141,7 @@ pub fn get_rows(node: &Node, checker: &mut Checker) -> Option<()> {
         false => (FUNCTION_SLACK, 0.0),
     };
     checker.rows(node, |[first, second, third]| {
-        let row = table.row([ids.row([second, third, 0])[first] as usize, second, third]);
+        let row = table.row([ids.at([second, third, 0], first) as usize, second, third]);
         let size = largest(&row);
         Some(row.into_iter().map(|value| Exact { value, size, slack: size * slack + floor }).collect())
     })
@@ -149,10 +152,10 @@ pub fn set_rows(node: &Node, checker: &mut Checker) -> Option<()> {
     let [input, places, ..] = &node.inputs[..] else { return None };
     for row in checker.sample_rows(node, input.rows()) {
         let index @ [first, second, third] = input.index_of(row);
-        let place = places.flat(places.start_of([second, third, 0]) / places.strides[0] + first, 1)[0];
+        let place = places.at([second, third, 0], first);
         let written = [place as usize, second, third];
         let start = node.output.row_at(written) * node.output.shape[0];
-        checker.hold(node, start, &node.output.row(written), all_copied(input.row(index))?);
+        checker.hold(node, start, &node.output.row(written), &mut all_copied(input.row(index))?);
     }
     Some(())
 }

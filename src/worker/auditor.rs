@@ -16,6 +16,7 @@ const REPACKED: [&str; 4] = ["REPACK", "AARCH64", "AMX", "KLEIDI"];
 /// An export must leave room in a zip that GitHub accepts.
 const MAX_EXPORTED_BYTES: usize = 16 << 20;
 
+/// It lasts as long as its model, since summing up the weights costs more than a short run does.
 pub struct Auditor {
     pub audit: Audit,
     weights: WeightFile,
@@ -84,9 +85,14 @@ fn export(checker: &mut Checker, tensor: &TensorRef, arguments: &[TensorRef], no
 }
 
 impl Auditor {
-    pub fn new(weights: WeightFile, exports: bool) -> Auditor {
+    pub fn new(weights: WeightFile) -> Auditor {
         let (audit, checker) = Default::default();
-        Auditor { audit, weights, checker, exports, copies: Vec::new(), nodes: 0 }
+        Auditor { audit, weights, checker, exports: false, copies: Vec::new(), nodes: 0 }
+    }
+
+    /// A run's samples don't depend on the runs before it.
+    pub fn begin_run(&mut self, exports: bool) {
+        (self.audit, self.exports, self.nodes) = (Audit::default(), exports, 0);
     }
 
     fn audit(&mut self, tensor: &TensorRef) -> Option<()> {

@@ -38,7 +38,7 @@ fn serve() -> io::Result<()> {
     outbox::connect(answers);
     let Request::Start { library, verbose, opens_devices } = protocol::receive(&mut requests)? else { return Ok(()) };
     let mut worker = match Adapter::start(library.as_ref(), verbose) {
-        Ok(adapter) => Worker { adapter, tokens: Vec::new(), model: PathBuf::new() },
+        Ok(adapter) => Worker { adapter, tokens: Vec::new(), model: PathBuf::new(), auditor: None },
         Err(cause) => return outbox::send(&Response::Unsupported(cause)),
     };
     if opens_devices {
@@ -54,6 +54,7 @@ struct Worker {
     adapter: Adapter,
     tokens: Vec<i32>,
     model: PathBuf,
+    auditor: Option<Auditor>,
 }
 
 impl Worker {
@@ -77,7 +78,7 @@ impl Worker {
                     "the model's vocabulary adds EOS, which llama-perplexity doesn't allow".into(),
                 ),
                 Ok(()) => {
-                    self.model = path;
+                    (self.model, self.auditor) = (path, None);
                     Response::Done
                 }
             },
@@ -136,13 +137,17 @@ impl Worker {
                 let mut fused = unfused.into_fused();
                 (first.and_then(|_| feed(&mut Observed { adapter, observer: &mut fused })), None, Some(fused.audit))
             }
-            Some(Observing::Audit(auditing)) => match WeightFile::open(&self.model) {
-                Ok(weights) => {
-                    let mut auditor = Auditor::new(weights, auditing == Auditing::Export);
-                    (feed(&mut Observed { adapter, observer: &mut auditor }), None, Some(auditor.audit))
-                }
-                Err(error) => return Response::Unsupported(format!("the model's weights can't be read: {error}")),
-            },
+            Some(Observing::Audit(auditing)) => {
+                let auditor =
+                    match self.auditor.take().map_or_else(|| WeightFile::open(&self.model).map(Auditor::new), Ok) {
+                        Ok(auditor) => self.auditor.insert(auditor),
+                        Err(error) => {
+                            return Response::Unsupported(format!("the model's weights can't be read: {error}"));
+                        }
+                    };
+                auditor.begin_run(auditing == Auditing::Export);
+                (feed(&mut Observed { adapter, observer: auditor }), None, Some(std::mem::take(&mut auditor.audit)))
+            }
         };
         let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
         fed.map_or_else(Response::Refused, |declined| Response::Scored {

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io;
 use std::path::Path;
 use std::rc::Rc;
+
+use memmap2::Mmap;
 
 use crate::model::{Header, TensorType};
 
@@ -12,8 +14,8 @@ use crate::model::{Header, TensorType};
 pub struct WeightFile(HashMap<String, StoredWeight>);
 
 pub struct StoredWeight {
-    file: Rc<File>,
-    start: u64,
+    file: Rc<Mmap>,
+    start: usize,
     stored_as: TensorType,
 }
 
@@ -28,10 +30,11 @@ impl WeightFile {
     }
 
     fn add_part(&mut self, path: &Path) -> io::Result<Header> {
-        let file = Rc::new(File::open(path)?);
-        let header = Header::parse(BufReader::new(&*file)).map_err(io::Error::other)?;
+        // SAFETY: llama.cpp maps the same file, so one that changes under a worker ends it either way.
+        let file = Rc::new(unsafe { Mmap::map(&File::open(path)?)? });
+        let header = Header::parse(&file[..]).map_err(io::Error::other)?;
         for tensor in &header.tensors {
-            let (file, start) = (file.clone(), header.data_start + tensor.offset);
+            let (file, start) = (file.clone(), (header.data_start + tensor.offset) as usize);
             self.0.insert(tensor.name.clone(), StoredWeight { file, start, stored_as: tensor.stored_as });
         }
         Ok(header)
@@ -43,9 +46,7 @@ impl WeightFile {
 }
 
 impl StoredWeight {
-    pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
-        let (mut file, mut bytes) = (&*self.file, vec![0; length]);
-        let read = file.seek(SeekFrom::Start(self.start + offset as u64)).and_then(|_| file.read_exact(&mut bytes));
-        read.map(|()| bytes).expect("the model's file is still whole")
+    pub fn read(&self, offset: usize, length: usize) -> &[u8] {
+        &self.file[self.start + offset..][..length]
     }
 }
