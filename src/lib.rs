@@ -16,6 +16,7 @@ mod explain;
 #[doc(hidden)]
 pub mod fuzzing;
 mod generate;
+mod learn;
 mod model;
 mod report;
 mod result;

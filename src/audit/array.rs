@@ -87,7 +87,7 @@ impl Array<'_> {
         let (stride, width) = (self.strides[0], self.stored_as.bytes as usize);
         let bytes = (self.read)(start, (length / self.stored_as.block as usize - 1) * stride + width);
         match self.stored_as.id {
-            _ if self.stored_as.block > 1 => {
+            _ if self.stored_as.is_coded() => {
                 let mut values = vec![0.0; length];
                 (self.dequantize)(&bytes, &mut values);
                 values.into_iter().map(f64::from).collect()
@@ -107,7 +107,7 @@ impl Array<'_> {
     /// Whether [`Self::row`] can read it.
     pub fn is_readable(stored_as: TensorType) -> bool {
         use TensorType as T;
-        stored_as.block > 1 || [T::F32, T::F16, T::BF16, T::I32, T::I64].contains(&stored_as)
+        stored_as.is_coded() || [T::F32, T::F16, T::BF16, T::I32, T::I64].contains(&stored_as)
     }
 }
 

@@ -3,12 +3,12 @@
 use super::{Call, Knob, Run, rules};
 use crate::model::ModelFacts;
 
-const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
+pub const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
 const SECONDS_PER_LAYER_PASS: f64 = 4e-5;
 /// Every operation ends at a barrier, which costs each extra thread a sleep and a wake.
 const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
-const DEVICE_SPEEDUP: f64 = 50.0;
+pub const DEVICE_SPEEDUP: f64 = 50.0;
 const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 1.5e-4;
 
 /// For the run itself, without its prelude.
@@ -60,7 +60,19 @@ fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
     // Such attention goes row by row, and not in tiles.
     let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(usual_call) < 32;
     let attention = f64::from(model.layers) * cells * heads_width * if is_untiled { 2.0 } else { 1.0 };
-    (tokens * (model.parameters as f64 + attention), passes * f64::from(model.layers))
+    (tokens * (model.active_parameters as f64 + attention), passes * f64::from(model.layers))
+}
+
+/// The largest buffers of a pass: the mask, and without flash attention the scores.
+pub fn bytes(run: &Run, model: &ModelFacts) -> u64 {
+    let (knobs, batching) = (&run.side.knobs, run.batching());
+    let cells =
+        u64::from(batching.chunk) * u64::from(if knobs.is(Knob::UnifiedCache, "on") { run.sequences() } else { 1 });
+    let keeps_scores = !knobs.is(Knob::FlashAttention, "on") || model.sparse_cells > 0;
+    let of_cell = u64::from(model.has_attention) * (8 + if keeps_scores { 4 * u64::from(model.heads) } else { 0 });
+    let of_indexer = if model.sparse_cells > 0 { 128 } else { 0 };
+    let of_token = cells * (of_cell + of_indexer) + 256 * u64::from(model.width) + 4 * u64::from(model.vocabulary);
+    of_token.saturating_mul(batching.ubatch.min(batching.largest_call()).into())
 }
 
 /// Allows for pre-tokenizers whose time grows with the square of a word's length.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::knob_table::{Kind, Knob};
+use super::knob_table::{Draw, Kind, Knob};
 
 const MAX_VALUE_BYTES: usize = 16 * 1024;
 
@@ -13,6 +13,13 @@ impl Knob {
 
     pub fn is_switch(self) -> bool {
         matches!(self.spec().kind, Kind::Switch { .. })
+    }
+
+    /// Each switch that the `switch` relation sets, with its value.
+    pub fn switched() -> impl Iterator<Item = (Knob, &'static str)> {
+        Knob::ALL
+            .iter()
+            .filter_map(|knob| if let Draw::Switched(value) = knob.spec().draw { Some((*knob, value)) } else { None })
     }
 
     /// Whether it says which devices exist, rather than how they are used.

@@ -46,6 +46,8 @@ pub enum Draw {
     Threads,
     /// Drawn together with the other placement knobs, where the build has a device.
     Placement,
+    /// A switch that keeps the meaning, which the `switch` relation sets to this value.
+    Switched(&'static str),
     /// One of these values in `percent` of cases, and otherwise the simplest.
     Sometimes {
         percent: u32,
@@ -103,6 +105,11 @@ const fn flag(
 
 const fn switch(name: &'static str, backend: &'static str, help: &'static str) -> Spec {
     flag(name, &[], Kind::Switch { backend }, Scope::Process, help)
+}
+
+/// One that leaves the right answer as it is, but for rounding.
+const fn switched(name: &'static str, value: &'static str, backend: &'static str, help: &'static str) -> Spec {
+    switch(name, backend, help).drawn(Draw::Switched(value))
 }
 
 const fn count(min: u32, max: u32) -> Kind {
@@ -233,22 +240,77 @@ knobs! {
         .sets("yarn_beta_fast", Float);
 
     NoGraphReuse = switch("LLAMA_GRAPH_REUSE_DISABLE", "CPU", "build the graph anew for each ubatch").sometimes(3, &["1"]);
-    NoAttentionRotation = switch("LLAMA_ATTN_ROT_DISABLE", "CPU", "don't rotate a quantized cache");
+    NoAttentionRotation = switched("LLAMA_ATTN_ROT_DISABLE", "1", "CPU", "don't rotate a quantized cache");
+    NoCacheRows = switched("LLAMA_KV_ROWS_DISABLE", "1", "CPU", "attend over the whole unified cache");
+    NoTiledProducts = switched("GGML_CPU_TILED_MM", "0", "CPU", "don't multiply K-quants and IQ types in tiles");
+    ForcedTiledProducts = switched("GGML_CPU_TILED_MM_FORCE", "1", "CPU", "use those tiles for few tokens too");
     NoCpuFusion = switch("GGML_CPU_DISABLE_FUSION", "CPU", "don't fuse CPU operations").sometimes(2, &["1"]);
     NoCudaGraphs = switch("GGML_CUDA_DISABLE_GRAPHS", "CUDA", "don't capture CUDA graphs").sometimes(2, &["1"]);
     NoCudaFusion = switch("GGML_CUDA_DISABLE_FUSION", "CUDA", "don't fuse CUDA kernels").sometimes(1, &["1"]);
-    NoCudaPinning = switch("GGML_CUDA_NO_PINNED", "CUDA", "don't pin host memory");
-    CudaGraphOptimizer = switch("GGML_CUDA_GRAPH_OPT", "CUDA", "run branches of the graph on several streams");
+    NoCudaPinning = switched("GGML_CUDA_NO_PINNED", "1", "CUDA", "don't pin host memory");
+    CudaGraphOptimizer = switched("GGML_CUDA_GRAPH_OPT", "1", "CUDA", "run branches of the graph on several streams");
+    WholeCudaGraphs = switched("GGML_CUDA_GRAPH_CHUNK_SIZE", "0", "CUDA", "capture each graph in one piece");
+    NoCudaOverlap = switched("GGML_CUDA_PDL", "0", "CUDA", "don't overlap dependent kernel launches");
+    CublasType = switched("GGML_CUDA_CUBLAS_COMPUTE_TYPE", "f32", "CUDA", "the type in which cuBLAS computes");
+    CudaAllReduce = switched("GGML_CUDA_ALLREDUCE", "none", "CUDA", "how devices add their parts up");
     CudaDevices = switch("GGML_CUDA_DEVICES", "CUDA", "number of devices to present, virtual ones too").drawn(Placement);
     NoVulkanFusion = switch("GGML_VK_DISABLE_FUSION", "Vulkan", "don't fuse Vulkan shaders").sometimes(1, &["1"]);
-    NoVulkanAsync = switch("GGML_VK_DISABLE_ASYNC", "Vulkan", "wait for each Vulkan submission");
-    NoVulkanReordering = switch("GGML_VK_DISABLE_GRAPH_OPTIMIZE", "Vulkan", "don't reorder the Vulkan graph");
-    NoVulkanCoopmat = switch("GGML_VK_DISABLE_COOPMAT", "Vulkan", "don't use cooperative matrices");
-    NoVulkanF16 = switch("GGML_VK_DISABLE_F16", "Vulkan", "don't compute in F16");
+    NoVulkanAsync = switched("GGML_VK_DISABLE_ASYNC", "1", "Vulkan", "wait for each Vulkan submission");
+    NoVulkanReordering = switched("GGML_VK_DISABLE_GRAPH_OPTIMIZE", "1", "Vulkan", "don't reorder the Vulkan graph");
+    NoVulkanCoopmat = switched("GGML_VK_DISABLE_COOPMAT", "1", "Vulkan", "don't use cooperative matrices");
+    NoVulkanF16 = switched("GGML_VK_DISABLE_F16", "1", "Vulkan", "don't compute in F16");
+    NoVulkanCoopmat2 = switched("GGML_VK_DISABLE_COOPMAT2", "1", "Vulkan", "don't use NVIDIA's cooperative matrices");
+    NoVulkanIntegerDot = switched("GGML_VK_DISABLE_INTEGER_DOT_PRODUCT", "1", "Vulkan", "don't use integer dot products");
+    NoVulkanBf16 = switched("GGML_VK_DISABLE_BFLOAT16", "1", "Vulkan", "don't use native BF16");
+    NoVulkanDot2 = switched("GGML_VK_DISABLE_DOT2", "1", "Vulkan", "don't use paired dot products");
+    NoVulkanMultiAdd = switched("GGML_VK_DISABLE_MULTI_ADD", "1", "Vulkan", "don't fuse chains of additions");
+    NoVulkanMmvq = switched("GGML_VK_DISABLE_MMVQ", "1", "Vulkan", "don't quantize a lone token's activations");
+    ForcedVulkanMmvq = switched("GGML_VK_FORCE_MMVQ", "1", "Vulkan", "quantize them wherever that is possible");
+    NoVulkanNarrowProducts = switched("GGML_VK_DISABLE_NARROW_MUL_MAT", "1", "Vulkan", "no path for narrow products");
+    NoVulkanStreamK = switched("GGML_VK_DISABLE_STREAM_K", "1", "Vulkan", "don't use stream-k products");
+    NoVulkanAttentionFlip = switched("GGML_VK_DISABLE_FA_FLIP", "1", "Vulkan", "use the older attention shader");
+    NoVulkanSparseAttention = switched("GGML_VK_FA_SPARSE_DISABLE", "1", "Vulkan", "don't gather the unmasked cells");
+    NoVulkanChunkedDeltaNet = switched("GGML_VK_DISABLE_GDN_CHUNKED", "1", "Vulkan", "run delta nets token by token");
+    VulkanSubmissionSize = switched("GGML_VK_MAX_NODES_PER_SUBMIT", "1", "Vulkan", "most nodes in one submission");
+    NoVulkanDescriptorReuse = switched("GGML_VK_DISABLE_DESCRIPTOR_REUSE", "1", "Vulkan", "write descriptors anew");
+    NoVulkanMappedMemory = switched("GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM", "1", "Vulkan", "don't map video memory");
     VulkanDevices = switch("GGML_VK_VISIBLE_DEVICES", "Vulkan", "Vulkan devices to present");
     NoMetalFusion = switch("GGML_METAL_FUSION_DISABLE", "Metal", "don't fuse Metal kernels").sometimes(1, &["1"]);
-    NoMetalConcurrency = switch("GGML_METAL_CONCURRENCY_DISABLE", "Metal", "run Metal kernels in turn");
+    NoMetalConcurrency = switched("GGML_METAL_CONCURRENCY_DISABLE", "1", "Metal", "run Metal kernels in turn");
+    NoMetalReordering = switched("GGML_METAL_GRAPH_OPTIMIZE_DISABLE", "1", "Metal", "don't reorder the Metal graph");
+    NoMetalTensors = switched("GGML_METAL_TENSOR_DISABLE", "1", "Metal", "don't use the Metal tensor API");
+    NoMetalBf16 = switched("GGML_METAL_BF16_DISABLE", "1", "Metal", "don't use BF16 on the device");
+    NoMetalSharedBuffers = switched("GGML_METAL_SHARED_BUFFERS_DISABLE", "1", "Metal", "use private buffers");
+    NoMetalResidency = switched("GGML_METAL_NO_RESIDENCY", "1", "Metal", "don't use residency sets");
+    NoSyclReordering = switched("GGML_SYCL_ENABLE_OPT", "0", "SYCL", "don't reorder weights for Intel kernels");
+    NoSyclDnn = switched("GGML_SYCL_ENABLE_DNN", "0", "SYCL", "use oneMKL instead of oneDNN");
+    NoSyclFusion = switched("GGML_SYCL_ENABLE_FUSION", "0", "SYCL", "don't fuse SYCL kernels");
+    NoSyclFlashAttention = switched("GGML_SYCL_ENABLE_FLASH_ATTN", "0", "SYCL", "leave flash attention to the CPU");
+    NoSyclSimd = switched("GGML_SYCL_ENABLE_ESIMD", "0", "SYCL", "don't use explicit SIMD kernels");
+    NoSyclPool = switched("GGML_SYCL_ENABLE_VMM", "0", "SYCL", "don't use the virtual memory pool");
+    SyclDequantizing = switched("GGML_SYCL_PRIORITIZE_DMMV", "1", "SYCL", "prefer dequantizing kernels");
+    NoSyclAsyncMemory = switched("GGML_SYCL_USE_ASYNC_MEM_OP", "0", "SYCL", "allocate and free synchronously");
 }
+
+const fn is_switched(index: usize) -> bool {
+    matches!(TABLE[index].draw, Draw::Switched(_))
+}
+
+const fn count_switched(from: usize) -> usize {
+    if from == TABLE.len() { 0 } else { is_switched(from) as usize + count_switched(from + 1) }
+}
+
+/// The knobs that are drawn as `Switched`.
+pub static SWITCHED: [Knob; count_switched(0)] = {
+    let (mut knobs, mut index) = ([Knob::Chunk; count_switched(0)], 0);
+    while index < TABLE.len() {
+        if is_switched(index) {
+            knobs[knobs.len() - count_switched(index)] = Knob::ALL[index];
+        }
+        index += 1;
+    }
+    knobs
+};
 
 impl Knob {
     pub fn spec(self) -> &'static Spec {

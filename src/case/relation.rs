@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::knob_table::Knob;
+use super::knob_table::{Knob, SWITCHED};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -122,6 +122,7 @@ relations! {
     Repack "repack" = relation(Close, &[NoRepack], "repacked weights against the file's layout");
     Fusion "fusion" =
         relation(Close, &[NoCpuFusion, NoCudaFusion, NoVulkanFusion, NoMetalFusion], "fused operations off and on");
+    Switch "switch" = relation(Close, &SWITCHED, "one of the other switches that keep the meaning");
     GraphReuse "graph-reuse" = relation(Close, &[NoGraphReuse], "graph reuse off and on");
     CudaGraphs "cuda-graphs" = relation(Close, &[NoCudaGraphs], "CUDA graphs off and on").needs(Device).weight(2.0);
     Device "device" = relation(Close, &[Devices], "a device against the CPU").needs(Device).weight(3.0);

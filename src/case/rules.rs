@@ -14,17 +14,32 @@ pub fn is_quantized_cache(knobs: &Knobs, cache: Knob) -> bool {
     !matches!(knobs.get(cache), Some("f32" | "f16" | "bf16"))
 }
 
-/// Why llama.cpp would refuse this run by its own rules, if it would.
+/// Why this run is impossible or llama.cpp should refuse it, if either is so.
 pub fn refusal(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<String> {
+    impossibility(run, model, max_sequences).or_else(|| expected_refusal(run, model))
+}
+
+/// Why there is no point in even trying this run.
+pub fn impossibility(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<String> {
     let knobs = &run.side.knobs;
     let batching = knobs.batching();
-    let misfit = |cache, head_size: u32| is_quantized_cache(knobs, cache) && !head_size.is_multiple_of(CACHE_BLOCK);
     let is_made_non_causal = knobs.get(Knob::OverrideKv).is_some_and(|it| it.contains(".attention.causal=bool:false"));
     if model.is_non_causal || is_made_non_causal {
         Some(format!("the model is not causal: it {NOT_CAUSAL}"))
     } else if batching.sequences > max_sequences {
         Some(format!("-b / -c gives {} sequences, and llama.cpp takes {max_sequences}; lower -b", batching.sequences))
-    } else if is_quantized_cache(knobs, Knob::CacheV) && knobs.is(Knob::FlashAttention, "off") {
+    } else if !run.route.fits(batching) {
+        Some(format!("the route ({}) doesn't fit the chunk and batch", run.route))
+    } else {
+        None
+    }
+}
+
+/// Why llama.cpp should refuse these settings. A user can type them, so a build that takes them must get them right.
+pub fn expected_refusal(run: &Run, model: &ModelFacts) -> Option<String> {
+    let knobs = &run.side.knobs;
+    let misfit = |cache, head_size: u32| is_quantized_cache(knobs, cache) && !head_size.is_multiple_of(CACHE_BLOCK);
+    if is_quantized_cache(knobs, Knob::CacheV) && knobs.is(Knob::FlashAttention, "off") {
         Some("a quantized V cache needs flash attention".into())
     } else if misfit(Knob::CacheK, model.head_size_k) || misfit(Knob::CacheV, model.head_size_v) {
         Some(format!("a quantized cache needs a head size that is a multiple of {CACHE_BLOCK}"))
@@ -32,8 +47,6 @@ pub fn refusal(run: &Run, model: &ModelFacts, max_sequences: u32) -> Option<Stri
         Some("a model with latent attention needs equal K and V cache types".into())
     } else if knobs.is(Knob::SplitMode, "tensor") && knobs.is(Knob::FlashAttention, "off") {
         Some("-sm tensor needs flash attention".into())
-    } else if !run.route.fits(batching) {
-        Some(format!("the route ({}) doesn't fit the chunk and batch", run.route))
     } else {
         None
     }

@@ -1,20 +1,24 @@
 //! `pplfuzz fuzz`
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
+use rand::SeedableRng;
 
 use super::Common;
 use super::aim::AimArguments;
+use super::families::{self, KeyArguments};
 use super::progress::{KeepArguments, Progress};
 use super::sides::{self, SideArguments, Sides};
 use crate::case::{Expect, Knob, Relation, Side, limits};
 use crate::error::{Exit, Result, bad_input};
-use crate::generate::{Space, Testbed};
-use crate::model::families;
+use crate::generate::{Random, Space, Testbed};
+use crate::learn::Teacher;
+use crate::model::Family;
 use crate::result::Finding;
-use crate::search::{self, Guidance, Search};
+use crate::search::{self, Catalog, Guidance, Search};
 use crate::store::{self, Corpus, Stored};
 use crate::sys::host;
 use crate::sys::terminal::{self, note};
@@ -22,6 +26,9 @@ use crate::target::Build;
 use crate::triage::TriageOptions;
 
 pub const DEFAULT_TIME: Duration = Duration::from_secs(60);
+const USUAL_MAX_TOKENS: u32 = 8192;
+/// Enough for a buffer of more than 2^32 bytes.
+const MOST_RUN_BYTES: u64 = 6 << 30;
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -39,9 +46,11 @@ pub struct Arguments {
     /// Without --b, the relations to run [default: all whose knobs aren't pinned]
     #[arg(long, value_name = "RELATION,...", value_delimiter = ',', conflicts_with = "b")]
     vary: Vec<Relation>,
-    /// Without -m, the model families to generate [default: all]
+    /// Without -m, the model families to generate, as `model list --build` names them [default: all]
     #[arg(long, value_name = "FAMILY,...", value_delimiter = ',', conflicts_with = "model")]
     family: Vec<String>,
+    #[command(flatten)]
+    keys: KeyArguments,
     #[command(flatten)]
     aim: AimArguments,
     /// Give some generated models activations that overflow FP16, which a backend that sums in FP16 turns into NaN
@@ -56,10 +65,10 @@ pub struct Arguments {
     /// Stop after this many new findings
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     max_findings: u32,
-    /// The most tokens that one run decodes
-    #[arg(long, value_name = "N", default_value_t = 8192)]
+    /// The most tokens that one run decodes [default: 8192, and in a few runs as many as there is time for]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(3..=i64::from(limits::MAX_CHUNK_TOKENS)))]
-    max_tokens: u32,
+    max_tokens: Option<u32>,
     /// With --runs and one job, the same seed gives the same cases [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -97,9 +106,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let start = Instant::now();
     let setup = arguments.common.setup()?;
     let mut texts = arguments.files.iter().map(|path| sides::read_text(path)).collect::<Result<Vec<_>>>()?;
-    if let Some(unknown) = arguments.family.iter().find(|name| !families().contains(&name.as_str())) {
-        bad_input!("there is no family {unknown}; the families are {}", families().join(", "));
-    }
+    let max_tokens = arguments.max_tokens.unwrap_or(USUAL_MAX_TOKENS);
     let Sides { builds, sides, models, chunk_bound, run_alike, mut warnings } = arguments.sides.open(&setup)?;
     if run_alike {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
@@ -107,19 +114,12 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expect.unwrap_or(Expect::Identical));
     let [chunk, chunks] = [Knob::Chunk, Knob::Chunks].map(|knob| sides[0].knobs.own_count(knob));
     let least_tokens = u64::from(chunk.unwrap_or(3)) * u64::from(chunks.unwrap_or(1));
-    if least_tokens > arguments.max_tokens.into() {
-        bad_input!(
-            "-c and --chunks ask for {least_tokens} tokens, over --max-tokens {}; raise that",
-            arguments.max_tokens
-        );
+    if least_tokens > max_tokens.into() {
+        bad_input!("-c and --chunks ask for {least_tokens} tokens, over --max-tokens {max_tokens}; raise that");
     }
-    let mut space = Space::new(
-        sides.clone(),
-        expect,
-        &Testbed::of(&builds, host::default_threads()),
-        arguments.max_tokens,
-        chunk_bound,
-    );
+    let mut space =
+        Space::new(sides.clone(), expect, &Testbed::of(&builds, host::default_threads()), max_tokens, chunk_bound);
+    space.far_tokens = arguments.max_tokens.unwrap_or(limits::MAX_CHUNK_TOKENS);
     if let Some((relation, obstacle)) =
         arguments.vary.iter().find_map(|relation| Some((relation, space.obstacle(*relation)?)))
     {
@@ -140,6 +140,11 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         note!("the sides are equal, so this checks only that a run repeats");
     }
 
+    let variables = &sides[0].variables;
+    let families = match &models {
+        Some(_) => Vec::new(),
+        None => named_families(&arguments.family, &arguments.keys, &builds[0], &sides[0])?,
+    };
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let known = known_findings(&arguments.known)?;
     arguments.summary.as_deref().map(store::prepare_for).transpose()?;
@@ -153,16 +158,15 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let corpus = arguments.corpus.as_deref().map(Corpus::open).transpose()?;
     texts.extend(corpus.as_ref().map(Corpus::texts).transpose()?.unwrap_or_default());
     let facts = models.as_ref().map(|[a, _]| setup.models.facts(a)).transpose()?;
-    let chosen = |name: &&str| {
-        models.is_none() && (arguments.family.is_empty() || arguments.family.iter().any(|each| each == name))
-    };
+    let jobs = arguments.jobs.unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), max_tokens));
     // Mutating kept cases finds bugs no sooner than fresh draws do, so it is left to those who bring a corpus to build on.
     let is_used = |part: &Guidance| !arguments.without.contains(part) && (*part != Guidance::Pool || corpus.is_some());
     let mut search = Search {
-        families: families().into_iter().filter(chosen).map(String::from).collect(),
-        jobs: arguments
-            .jobs
-            .unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), arguments.max_tokens)),
+        families,
+        catalog: None,
+        jobs,
+        // Each job has two workers, and needs room for their models too.
+        run_bytes: (host::available_memory() / (3 * u64::from(jobs))).min(MOST_RUN_BYTES),
         time: arguments.time.or(arguments.runs.is_none().then_some(DEFAULT_TIME)),
         runs: arguments.runs,
         are_models_named: models.is_some() || !arguments.family.is_empty(),
@@ -176,14 +180,38 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         aim: Default::default(),
         reach: None,
     };
-    arguments.aim.apply(&mut search, &builds, start)?;
+    let learns = !search.are_models_named;
+    let teacher = learns.then(|| arguments.keys.teacher(&builds[0], variables)).transpose()?;
+    teacher.iter().try_for_each(|teacher| arguments.keys.check(teacher))?;
+    let teacher = teacher.filter(|teacher| !teacher.architectures().is_empty());
+    if let (true, Some(teacher)) = (arguments.aim.apply(&mut search, &builds, teacher.as_ref(), start)?, teacher) {
+        let base = options.base.as_ref().map(|base| arguments.keys.teacher(base, variables)).transpose()?;
+        search.catalog = Some(Catalog::new(teacher, base, &search.families, &mut Random::seed_from_u64(seed)));
+    }
 
     let mut progress =
         Progress::new(&options, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
     (progress.warnings, progress.summary) = (warnings, arguments.summary);
+    progress.remarks.extend(families::cannot_teach(&builds[0]).filter(|_| learns));
     terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
     let ending = search::fuzz(builds, &search, &options, start, &mut |event| progress.observe(event));
     progress.finish(ending)
+}
+
+/// Without names, the hand-written ones.
+fn named_families(names: &[String], keys: &KeyArguments, build: &Arc<Build>, side: &Side) -> Result<Vec<Family>> {
+    let teacher = || -> Result<Teacher> {
+        let teacher = keys.teacher_or_built_in(build, &side.variables)?;
+        keys.check(&teacher).map(|()| teacher)
+    };
+    let is_named = |family: &Family| names.is_empty() || names.iter().any(|name| name == family.name());
+    let mut all = Vec::from_iter(Family::all_written().filter(is_named));
+    for name in names {
+        if all.iter().all(|family| family.name() != name) {
+            all.push(families::learned(name, &teacher()?)?);
+        }
+    }
+    Ok(all)
 }
 
 fn base_warning(build: &Build, base: &Build, side: &Side) -> Option<String> {

@@ -5,6 +5,7 @@ mod audit;
 mod bisect;
 mod compare;
 mod corpus;
+mod families;
 mod fuzz;
 mod manual;
 mod model;

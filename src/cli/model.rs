@@ -1,18 +1,22 @@
 //! `pplfuzz model`
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use clap::{Args, Subcommand};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
-use super::print;
+use super::families::{self, KeyArguments};
+use super::{print, sides};
 use crate::error::{Exit, Result, bad_input};
-use crate::model::{Dimension, ModelFacts, Recipe, Twin, WeightType, families};
+use crate::model::{Dimension, Family, ModelFacts, Twin, WeightType};
 use crate::store;
 use crate::sys::files;
-use crate::sys::terminal::say;
+use crate::sys::terminal::{note, say};
+use crate::target::{Build, EngineChoice, Setup};
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -26,7 +30,13 @@ pub struct Arguments {
 #[derive(Debug, Subcommand)]
 enum Action {
     /// Name the families of generated models, each with its default shape
-    List,
+    List {
+        /// Also those that this build teaches; `builtin` is the built-in llama.cpp
+        #[arg(long, value_name = "BUILD")]
+        build: Option<String>,
+        #[command(flatten)]
+        keys: KeyArguments,
+    },
     /// Generate a small model with random weights
     New(New),
     /// Make a small stand-in for a model, from its header alone
@@ -43,12 +53,23 @@ enum Action {
 struct New {
     /// One that `model list` names
     family: String,
+    /// The build that teaches a family that isn't hand-written
+    #[arg(long, value_name = "BUILD", default_value = Build::BUILTIN)]
+    build: String,
+    #[command(flatten)]
+    keys: KeyArguments,
     /// The file to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// The type of the matrices, such as f16, q4_0 or q6_k [default: f32]
     #[arg(long = "type", value_name = "TYPE")]
     weights: Option<WeightType>,
+    /// A finer type for the values, the down projections and the output, as Q4_K_M has q6_k
+    #[arg(long, value_name = "TYPE")]
+    mix: Option<WeightType>,
+    /// Options of the family, such as fused_qkv or norm_outliers; `model list --json` names them
+    #[arg(long = "with", value_name = "OPTION,...", value_delimiter = ',')]
+    options: Vec<String>,
     /// The seed of the weights, and of --random and --mutate
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -77,38 +98,70 @@ pub fn parse_dimension(setting: &str) -> Result<(Dimension, u32), String> {
 
 pub fn run(Arguments { action, json }: Arguments) -> Result<Exit> {
     match action {
-        Action::List => list(json)?,
+        Action::List { build, keys } => list(build.as_deref(), &keys, json)?,
         Action::New(arguments) => new(arguments, json)?,
         Action::Twin { model, output } => twin(&model, &output, json)?,
     }
     Ok(Exit::Clean)
 }
 
-fn list(json: bool) -> Result<()> {
+fn open(build: &str) -> Result<Arc<Build>> {
+    Build::open(&sides::expand_home(build), &BTreeMap::new(), &Setup::new(EngineChoice::Auto, false)?)
+}
+
+fn list(build: Option<&str>, keys: &KeyArguments, json: bool) -> Result<()> {
+    let (mut all, mut types, mut left_out) =
+        (Vec::from_iter(Family::all_written()), WeightType::ALL.to_vec(), BTreeMap::new());
+    if let Some(build) = build.map(open).transpose()? {
+        all.retain(|family| !build.capabilities().lacks_architecture(family.architecture()));
+        types.retain(|weights| build.capabilities().types.contains(weights));
+        families::cannot_teach(&build).inspect(|why| note!("{why}"));
+        let teacher = keys.teacher(&build, &BTreeMap::new())?;
+        keys.check(&teacher)?;
+        for (name, learned) in families::learn_all(&teacher)? {
+            match learned {
+                Ok(family) => all.push(family),
+                Err(cause) => drop(left_out.insert(name, cause.to_string())),
+            }
+        }
+    }
     if json {
-        print::json(&json!({ "families": families(), "types": WeightType::ALL }));
+        let options = BTreeMap::from_iter(all.iter().map(|family| (family.name(), family.options())));
+        let names = Vec::from_iter(all.iter().map(Family::name));
+        print::json(&json!({ "families": names, "types": types, "options": options, "left_out": left_out }));
         return Ok(());
     }
-    for family in families() {
-        let shape = Recipe::new(family, WeightType::F32, 0)?.shape;
+    for family in all {
+        let shape = family.recipe(WeightType::F32, 0).shape;
         let shape: Vec<String> = shape.iter().map(|(dimension, value)| format!("{dimension}={value}")).collect();
-        say!("{family:14} {}", shape.join(" "));
+        say!("{:14} {}", family.name(), shape.join(" "));
+    }
+    left_out.iter().for_each(|(name, cause)| note!("{name} is left out: {cause}"));
+    if build.is_none() {
+        note!("these are hand-written; with --build, every architecture of a build is listed");
     }
     Ok(())
 }
 
 fn new(arguments: New, json: bool) -> Result<()> {
     let New { family, output, weights, seed, .. } = arguments;
+    let family = match Family::written(&family) {
+        Ok(written) => written,
+        Err(unknown) if arguments.build == Build::BUILTIN && !cfg!(feature = "builtin") => return Err(unknown.into()),
+        Err(_) => {
+            let teacher = arguments.keys.teacher_or_built_in(&open(&arguments.build)?, &BTreeMap::new())?;
+            arguments.keys.check(&teacher).and_then(|()| families::learned(&family, &teacher))?
+        }
+    };
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
-    let mut recipe = Recipe::new(&family, weights.unwrap_or(WeightType::F32), seed)?;
-    if arguments.random {
-        recipe = match weights {
-            Some(weights) => Recipe::draw_with(&family, weights, &mut rng),
-            None => Recipe::draw(&family, &mut rng),
-        };
-    }
+    let mut recipe = match (arguments.random, weights) {
+        (true, Some(weights)) => family.draw_with(weights, &mut rng),
+        (true, None) => family.draw(&mut rng),
+        (false, _) => family.recipe(weights.unwrap_or(WeightType::F32), seed),
+    };
     recipe = (0..arguments.mutate).fold(recipe, |recipe, _| recipe.mutate(&mut rng));
-    recipe.seed = seed;
+    (recipe.seed, recipe.mix) = (seed, arguments.mix.or(recipe.mix));
+    recipe.options.extend(arguments.options.iter().map(|option| option.replace('-', "_")));
     recipe.shape.extend(arguments.set);
     recipe.pre_tokenizer = arguments.pre_tokenizer.unwrap_or(recipe.pre_tokenizer);
     recipe.large_activations |= arguments.large_activations;

@@ -1,5 +1,6 @@
 //! What `fuzz` and `shrink` share: where findings go, the live status, and the closing summary.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -13,9 +14,10 @@ use super::print;
 use crate::case::{Relation, Side};
 use crate::error::{Error, Exit, IoContext, Result};
 use crate::generate::Length;
+use crate::learn::LeftOut;
 use crate::report::campaign::{self, CampaignPage, CoverageRow, Entry};
 use crate::result::{Finding, Status};
-use crate::search::{Search, Totals};
+use crate::search::{Catalog, Search, Totals};
 use crate::store::{self, Findings};
 use crate::sys::terminal::{self, StatusLine, note, say};
 use crate::target::Build;
@@ -66,6 +68,8 @@ pub struct Progress<'a> {
     json: bool,
     /// What a clean result would leave untested.
     pub warnings: Vec<String>,
+    /// Notes for the summary.
+    pub remarks: Vec<String>,
     /// Where the Markdown goes.
     pub summary: Option<PathBuf>,
     totals: Totals,
@@ -88,6 +92,7 @@ impl<'a> Progress<'a> {
             start,
             json,
             warnings: Vec::new(),
+            remarks: Vec::new(),
             summary: None,
             totals,
             status,
@@ -103,9 +108,10 @@ impl<'a> Progress<'a> {
         let zero = |name: &str| (name.to_owned(), 0);
         self.totals.relations.extend(search.space.relations.iter().map(|relation| zero(relation.name())));
         self.totals.lengths.extend(search.lengths().into_iter().map(|length| zero(length.name())));
-        self.totals.families.extend(search.families.iter().map(|family| zero(family)));
+        self.totals.families.extend(search.families.iter().map(|family| zero(family.name())));
+        self.totals.stretches.extend(search.stretches().into_iter().map(|stretch| zero(stretch.name())));
         self.totals.weights.extend(
-            search.aim.types().iter().filter(|_| search.models.is_none()).map(|weights| zero(&weights.to_string())),
+            search.aim.types.iter().filter(|_| search.models.is_none()).map(|weights| zero(&weights.to_string())),
         );
         if let Some(path) = log {
             self.log = Some((path.to_owned(), Ok(BufWriter::new(File::create(path).cannot("write", path)?))));
@@ -169,7 +175,7 @@ impl<'a> Progress<'a> {
     }
 
     fn coverage(&self) -> Vec<CoverageRow> {
-        let Totals { verdicts, relations, families, weights, lengths, .. } = &self.totals;
+        let Totals { verdicts, relations, families, weights, lengths, stretches, .. } = &self.totals;
         let row = |title: &str, counts: &crate::search::Counts| CoverageRow {
             title: title.into(),
             counts: counts.clone().into_iter().collect(),
@@ -182,17 +188,32 @@ impl<'a> Progress<'a> {
             row("families", families),
             row("weights", weights),
             lengths,
+            row("stretches", stretches),
         ]
     }
 
     fn notes(&self, search: &Search) -> Vec<String> {
         let Totals { skipped, dropped, unloadable, unconfirmed, untried, repeats, .. } = &self.totals;
-        let mut notes: Vec<String> = Vec::new();
+        let mut notes = self.remarks.clone();
+        let unlearned = search.catalog.iter().flat_map(Catalog::unlearned).count() as u64;
+        notes.extend(
+            (unlearned > 0).then(|| {
+                format!("{} not reached; a longer run learns them", print::counted(unlearned, "architecture"))
+            }),
+        );
+        for (is_causal, why) in
+            [(true, "no model could be made of them (`model list --build` says why)"), (false, "they are not causal")]
+        {
+            let left_out =
+                self.totals.left_out.iter().filter(|(_, cause)| is_causal != (**cause == LeftOut::NotCausal));
+            let names = Vec::from_iter(left_out.map(|(name, _)| name.as_str()));
+            notes.extend((!names.is_empty()).then(|| format!("left out, since {why}: {}", names.join(", "))));
+        }
         for (build, families) in unloadable {
             notes.push(format!("{build} can't load {}", Vec::from_iter(families.iter().cloned()).join(", ")));
         }
         if search.space.relations != [Relation::Given] {
-            let mut absent = std::collections::BTreeMap::<String, Vec<&str>>::new();
+            let mut absent = BTreeMap::<String, Vec<&str>>::new();
             for relation in Relation::derived() {
                 search
                     .space
@@ -318,16 +339,19 @@ impl<'a> Progress<'a> {
             "seed": self.options.seed, "comparisons": totals.comparisons, "seconds": seconds,
             "findings": totals.findings.iter().map(finding).collect::<Vec<_>>(),
             "unconfirmed": totals.unconfirmed, "dropped_models": totals.dropped, "skipped": totals.skipped,
+            "left_out": BTreeMap::from_iter(totals.left_out.iter().map(|(name, cause)| (name, cause.to_string()))),
+            "unlearned": self.search.and_then(|search| search.catalog.as_ref()).map(Catalog::unlearned).unwrap_or_default(),
             "unloadable": totals.unloadable, "warnings": self.warnings,
             "coverage": {
                 "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
-                "weights": totals.weights, "chunk_tokens": totals.lengths,
+                "weights": totals.weights, "chunk_tokens": totals.lengths, "stretches": totals.stretches,
                 "nodes": { "checked": totals.checked_nodes, "unchecked": totals.unchecked_nodes },
             },
             "timing": {
                 "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
                 "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
                 "decoding_for_findings": totals.decoding_for_findings.as_secs_f64(),
+                "learning": totals.learning.as_secs_f64(),
                 "workers": crate::target::profile::seconds(),
                 "searching": totals.searching.as_secs_f64(), "decoding": totals.decoding.as_secs_f64(),
             },

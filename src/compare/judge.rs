@@ -3,7 +3,7 @@
 use super::{Harness, Kept, Mode, Which};
 use crate::case::{Case, Knob, Model, Run, Text, rules};
 use crate::error::Result;
-use crate::model::ModelFacts;
+use crate::model::{ModelFacts, Recipe};
 use crate::result::{Comparison, Difference, KeptRows, Level, Noise, NoiseSources, Precision, Verdict};
 use crate::target::RunOptions;
 
@@ -15,6 +15,7 @@ pub const SUSPICIOUS_EXCESS: f64 = 0.15;
 const REROLLS: u64 = 3;
 /// KL goes with the square of the step, which is 16 times as large.
 const FOUR_BITS_OVER_EIGHT: f64 = 256.0;
+const ALL_CELLS: u32 = 1 << 17;
 /// Using every expert is affordable only on models this small.
 const MAX_ALL_EXPERTS_BYTES: u64 = 256 << 20;
 
@@ -47,12 +48,14 @@ impl Harness {
         }
         if !explained
             && is_wanted(&noise)
-            && facts.experts > facts.experts_used
+            && (facts.experts > facts.experts_used || picks_cells(case, &facts))
             && self.flips_explain(case, &facts, difference, sources, &noise)?
         {
             explained = true;
-            comparison.remark =
-                Some("rounding tipped the choice of experts: it doesn't recur without that chance".into());
+            comparison.remark = Some(format!(
+                "rounding tipped the choice of experts{}: it doesn't recur without that chance",
+                if picks_cells(case, &facts) { " or cells" } else { "" }
+            ));
         }
         comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
         let is_suspicious = explained && noise.excess(level) > SUSPICIOUS_EXCESS && comparison.b.audit.is_none();
@@ -84,7 +87,7 @@ impl Harness {
             {
                 eight_bit.side.knobs.set(knob, "q8_0");
             }
-            if eight_bit != *fine && case.recipe().is_none() {
+            if eight_bit != *fine && case.recipe().is_none_or(Recipe::may_amplify_rounding) {
                 return Ok(self.change(which, fine, &eight_bit, kept[which as usize])?.unwrap_or_default());
             }
         }
@@ -125,10 +128,12 @@ impl Harness {
         noise: &Noise,
     ) -> Result<bool> {
         if facts.bytes <= MAX_ALL_EXPERTS_BYTES && !case.a.side.knobs.is_set(Knob::OverrideKv) {
-            let all = format!("{}.expert_used_count=int:{}", facts.architecture, facts.experts);
-            let without_choice = self.second_opinion(&case.with_knob(Knob::OverrideKv, Some(&all)))?;
-            if without_choice.is_some_and(|other| noise.excess(difference.common_with(&[other])) > 1.0) {
-                return Ok(false);
+            let without_choice = self.second_opinion(&case.with_knob(Knob::OverrideKv, Some(&no_choices(facts))))?;
+            match without_choice.map(|other| noise.excess(difference.common_with(&[other])) > 1.0) {
+                Some(true) => return Ok(false),
+                // Below F32, some cell is tipped at nearly every position, whatever the weights and the text.
+                Some(false) if picks_cells(case, facts) && noise.precision > Precision::F32 => return Ok(true),
+                _ => {}
             }
         }
         // Below F32, flips are common enough that later positions always feel some, as they feel quantized weights.
@@ -159,6 +164,20 @@ impl Harness {
             _ => Ok(None),
         }
     }
+}
+
+/// Whether sparse attention leaves some cells out, and so can be tipped as the choice of experts can.
+fn picks_cells(case: &Case, facts: &ModelFacts) -> bool {
+    (1..case.chunk_tokens()).contains(&facts.sparse_cells)
+}
+
+/// For `--override-kv`: every expert and every cell is used.
+fn no_choices(facts: &ModelFacts) -> String {
+    let experts =
+        [("expert_used_count", facts.experts), ("expert_group_count", 0)].into_iter().filter(|_| facts.experts > 0);
+    let cells = (facts.sparse_cells > 0).then_some(("attention.indexer.top_k", ALL_CELLS));
+    Vec::from_iter(experts.chain(cells).map(|(key, value)| format!("{}.{key}=int:{value}", facts.architecture)))
+        .join(",")
 }
 
 fn harmless_changes(run: &Run) -> Vec<Run> {

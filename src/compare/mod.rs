@@ -24,8 +24,8 @@ use crate::case::{Case, Expect, Model, Relation, Run, limits, rules};
 use crate::error::Result;
 use crate::model::ModelFacts;
 use crate::result::{
-    self, Audit, Auditing, Comparison, Difference, Evidence, Failure, Finding, KeptRows, Position, RowDifference,
-    Scores, SideResult, Stage, Stop, Verdict, rows_that_fit,
+    self, Audit, Auditing, Comparison, Difference, Evidence, Failure, FailureKind, Finding, KeptRows, Position,
+    RowDifference, Scores, SideResult, Stage, Stop, Verdict, rows_that_fit,
 };
 use crate::sys::{Clock, host, interrupt};
 use crate::target::{Build, Engine, RunOptions, Setup, Timeout, tool};
@@ -174,7 +174,14 @@ impl Harness {
         recent.extend(run.in_order().map(|run| Run { prelude: Vec::new(), ..run.clone() }));
         recent.drain(..recent.len().saturating_sub(limits::MAX_PRELUDE_RUNS));
         let scores = Stop::settle(self.engine_for(which, run).and_then(|engine| engine.run(run, &options)))?;
-        Ok(scores.map(|scores| Kept { scores, keep: options.keep }))
+        Ok(match (scores, rules::expected_refusal(run, &self.facts(&run.model)?)) {
+            (Err(it), Some(rule))
+                if it.stage != Stage::Decode && matches!(it.kind, FailureKind::Refused | FailureKind::Unsupported) =>
+            {
+                Err(Failure::new(FailureKind::Unsupported, it.stage, rule, Vec::new()))
+            }
+            (scores, _) => scores.map(|scores| Kept { scores, keep: options.keep }),
+        })
     }
 
     /// `failed_a` is how side A has failed on this case already, if it has.
@@ -208,9 +215,16 @@ impl Harness {
 
     /// Why llama.cpp's own rules, or a build's lack of a knob, forbid the case.
     pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
+        self.obstacle(case, false)
+    }
+
+    /// With `asks_build`, a build that runs a generated model in a worker is left to say what it refuses.
+    fn obstacle(&self, case: &Case, asks_build: bool) -> Result<Option<String>> {
         for (run, build) in [&case.a, &case.b].into_iter().zip(&self.builds) {
+            let is_asked = asks_build && case.recipe().is_some() && build.capabilities().tracing;
+            let rule = if is_asked { rules::impossibility } else { rules::refusal };
             for run in run.in_order() {
-                let by_rule = rules::refusal(run, &self.facts(&run.model)?, build.capabilities().max_sequences);
+                let by_rule = rule(run, &self.facts(&run.model)?, build.capabilities().max_sequences);
                 if let Some(reason) = by_rule.or_else(|| build.objection(&run.side)) {
                     return Ok(Some(reason));
                 }
@@ -229,7 +243,7 @@ impl Harness {
 
     /// For a case on whose model or text side A may have failed already, as while its text was made.
     pub fn compare_after(&mut self, case: &Case, mode: Mode, failed_a: Option<Failure>) -> Result<Comparison> {
-        if let Some(reason) = self.refusal(case)? {
+        if let Some(reason) = self.obstacle(case, true)? {
             return Ok(Comparison::skipped(reason));
         }
         let results = self.run_both(case, mode, &KeptRows::Spread, failed_a)?;

@@ -3,7 +3,7 @@
 use super::{Harness, Which, side_result};
 use crate::case::{Case, Knob, Knobs, Model, Run, Side, Text};
 use crate::error::Result;
-use crate::result::{Comparison, FailureKind, KeptRows, SideResult, Verdict};
+use crate::result::{Comparison, Failure, FailureKind, KeptRows, SideResult, Stage, Verdict};
 use crate::target::RunOptions;
 
 /// One short chunk in one ubatch, on one CPU thread.
@@ -35,12 +35,28 @@ impl Harness {
         Ok(comparison.verdict > Verdict::Wrong && self.plain_run(which, &run.model, &run.side)?.is_faulty())
     }
 
+    /// Whether a learned model fails in the plainest run, which may be the fault of the shape that we drew. Another
+    /// build that runs it proves that it is sound, unless the one that failed is only too old to load it.
+    pub fn is_unfit(&mut self, case: &Case, comparison: &Comparison) -> Result<bool> {
+        if case.recipe().is_none_or(|recipe| recipe.blueprint.is_none())
+            || !self.fails_on_plain_text(case, comparison)?
+        {
+            return Ok(false);
+        }
+        let is_refused = |it: &Failure| (it.stage, it.kind) == (Stage::Load, FailureKind::Refused);
+        let (a, b) = (&comparison.a, &comparison.b);
+        let is_too_old = !a.is_faulty() && b.failure.as_ref().is_some_and(is_refused);
+        let (other, run) = if a.is_faulty() { (Which::B, &case.b) } else { (Which::A, &case.a) };
+        Ok(is_too_old || self.plain_run(other, &run.model, &run.side)?.is_faulty())
+    }
+
     /// Whether the comparison shows a fault of llama.cpp's.
     pub fn is_finding(&mut self, case: &Case, comparison: &Comparison) -> Result<bool> {
         let failure = comparison.failure();
         Ok(match case.recipe() {
             _ if !comparison.verdict.breaks(case.expect) => false,
             _ if comparison.shared && failure.is_some_and(|failure| failure.is_lack_of_support()) => false,
+            Some(_) if self.is_unfit(case, comparison)? => false,
             // Such a model is made to overflow, and some of its kind do so on any backend.
             Some(recipe) if recipe.large_activations && comparison.verdict == Verdict::NonFinite => {
                 comparison.is_finding(case) && !self.fails_on_plain_text(case, comparison)?

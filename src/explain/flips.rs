@@ -116,6 +116,7 @@ fn other_values(knob: Knob, current: Option<&str>, case: &Case) -> Vec<Option<St
         return vec![Some(case.chunk_tokens().to_string())];
     }
     let drawn = match (spec.kind, spec.draw) {
+        (_, Draw::Switched(value)) => Some(value).filter(|_| current.is_none()),
         (Kind::Switch { .. }, _) => Some("1").filter(|_| current.is_none()),
         (Kind::Toggle { .. }, _) => Some("on"),
         (_, Draw::Sometimes { values, .. }) => values.first().copied(),

@@ -3,12 +3,11 @@
 #![cfg(any(test, feature = "fuzzing"))]
 
 use arbitrary::Unstructured;
-use rand::seq::IndexedRandom;
 use rand::{Rng, RngCore, SeedableRng};
 
 use super::{Constraints, Length, Random, SEEDS, Space, Testbed, Texts};
 use crate::case::{Case, Knob, Model};
-use crate::model::{Recipe, families};
+use crate::model::Family;
 
 /// The bytes steer the first choices, and a generator makes the rest.
 struct Steered<'a, 'b>(&'a mut Unstructured<'b>, Random);
@@ -48,8 +47,9 @@ pub fn arbitrary_case(bytes: &mut Unstructured) -> Case {
     let random = &mut Steered(bytes, Random::seed_from_u64(0));
     let space = Space::new(Default::default(), None, &Testbed::everything(), 8192, None);
     let texts = Texts::new(SEEDS.iter().map(|seed| (*seed).into()).collect());
+    let families = Vec::from_iter(Family::all_written());
     loop {
-        let recipe = Recipe::draw(families().choose(random).unwrap_or(&""), random);
+        let recipe = families[random.random_range(0..families.len())].draw(random);
         let facts = recipe.facts();
         let models = [0, 1].map(|_| Model::Generated(recipe.clone()));
         let relation = space.relations[random.random_range(0..space.relations.len())];
@@ -59,6 +59,7 @@ pub fn arbitrary_case(bytes: &mut Unstructured) -> Case {
             relation,
             length: Length::ALL[random.random_range(0..4)],
             loaded: None,
+            stretch: None,
         };
         let Some(first) = super::draw(&space, wanted, random) else { continue };
         let second = super::vary(&space, wanted, &first, random).filter(|_| random.random_bool(0.5));

@@ -48,7 +48,7 @@ pub fn vary(space: &Space, wanted: Constraints, parent: &Knobs, random: &mut imp
     let everything_is_resized = Length::of_chunk(parent.batching().chunk) != wanted.length || random.random_ratio(1, 4);
     for &knob in Knob::ALL {
         let redrawn = match knob.spec().draw {
-            Draw::Never => true,
+            Draw::Never | Draw::Switched(_) => true,
             // The number of sequences lives in -b and -c together.
             Draw::Batching => everything_is_resized || (knob == Knob::Ubatch && random.random_ratio(1, 3)),
             // A split needs its devices.
@@ -210,6 +210,12 @@ pub fn split(space: &Space, knobs: &mut Knobs, random: &mut impl Rng) {
     if random.random_ratio(1, 6) {
         set_free(space, knobs, Knob::SplitMode, "none");
         return set_free(space, knobs, Knob::MainGpu, random.random_range(1..devices as u32));
+    }
+    // Where a backend or an architecture lacks one of these, llama.cpp must say so.
+    match random.random_range(0..8u32) {
+        0 => set_free(space, knobs, Knob::SplitMode, "row"),
+        1 | 2 => set_free(space, knobs, Knob::SplitMode, "tensor"),
+        _ => {}
     }
     let certain = random.random_range(0..devices as u32);
     let shares = (0..devices as u32).map(|device| random.random_range(u32::from(device == certain)..4).to_string());

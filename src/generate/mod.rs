@@ -5,6 +5,7 @@ mod knobs;
 mod numbers;
 mod relations;
 mod space;
+mod stretch;
 mod text;
 
 use rand::Rng;
@@ -15,10 +16,14 @@ pub use bytes::arbitrary_case;
 pub use numbers::Length;
 pub use relations::add_texts;
 pub use space::{Space, Testbed};
+pub use stretch::Stretch;
 pub use text::{SEEDS, Texts};
 
 use crate::case::{Case, Knobs, Model, Relation, Run, Text, rules};
 use crate::model::ModelFacts;
+
+/// One in this many of the draws that llama.cpp should refuse is kept, to see that it does.
+const DOUBTFUL_DRAWS: u32 = 12;
 
 /// The same seed gives the same numbers on every machine.
 pub type Random = rand_chacha::ChaCha8Rng;
@@ -32,12 +37,14 @@ pub struct Constraints<'a> {
     pub length: Length,
     /// Knobs under which the model is loaded already, to be kept where a change would load it again.
     pub loaded: Option<&'a Knobs>,
+    pub stretch: Option<Stretch>,
 }
 
 /// A fresh case without its texts, or `None` where this draw broke a rule or would show nothing.
 pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Option<Case> {
     let shaped = with_route(space, wanted, random);
-    let knobs = knobs::draw(space, shaped, random);
+    let mut knobs = knobs::draw(space, shaped, random);
+    wanted.stretch.inspect(|stretch| stretch::apply(*stretch, space, shaped, &mut knobs, random));
     finish(space, shaped, wanted.relation, knobs, random)
 }
 
@@ -72,7 +79,11 @@ fn finish(
     }
     let aligned = rules::align(&mut case);
     case.expect = space.expectation(&case, wanted.facts);
-    (aligned && space.allows(&case, wanted.facts)).then_some(case)
+    let most_tokens = if wanted.stretch == Some(Stretch::Far) { space.far_tokens } else { space.max_tokens };
+    let is_doubtful = case.runs().any(|run| rules::expected_refusal(run, wanted.facts).is_some());
+    let may_be_doubtful = space.testbed.tracing && case.recipe().is_some() && random.random_ratio(1, DOUBTFUL_DRAWS);
+    let fits = case.a.batching().tokens() <= most_tokens.into() && (!is_doubtful || may_be_doubtful);
+    (aligned && fits && space.allows(&case, wanted.facts)).then_some(case)
 }
 
 /// Such a model mostly runs on one thread, and jobs fill the cores instead.
@@ -93,7 +104,8 @@ mod tests {
         let recipe = Recipe::new(family, WeightType::Q4_0, 0).unwrap();
         let (facts, model) = (recipe.facts(), Model::Generated(recipe));
         let (models, mut random) = ([model.clone(), model], Random::seed_from_u64(1));
-        let wanted = |length| Constraints { models: &models, facts: &facts, relation, length, loaded: None };
+        let wanted =
+            |length| Constraints { models: &models, facts: &facts, relation, length, loaded: None, stretch: None };
         Length::ALL
             .map(wanted)
             .iter()
@@ -146,6 +158,7 @@ mod tests {
             relation: Relation::Given,
             length: Length::Tiny,
             loaded: Some(&loaded),
+            stretch: None,
         };
         let (space, mut random) = (given("-t 1", "-t 2"), Random::seed_from_u64(1));
         let cases: Vec<Case> = (0..300).filter_map(|_| draw(&space, wanted, &mut random)).collect();
@@ -167,7 +180,7 @@ mod tests {
             prop_assert!(recipe.validate().is_ok());
             prop_assert!(rules::align(&mut case.clone()));
             for run in case.runs() {
-                prop_assert_eq!(rules::refusal(run, &recipe.facts(), 256), None);
+                prop_assert_eq!(rules::impossibility(run, &recipe.facts(), 256), None);
                 prop_assert!(run.batching().tokens() <= 8192);
                 prop_assert!(std::str::from_utf8(&run.text).is_ok());
                 prop_assert_eq!(&Side::parse(&run.side.to_string()).unwrap().side, &run.side);

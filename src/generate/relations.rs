@@ -3,7 +3,7 @@
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::{Constraints, Length, Space, knobs, numbers};
+use super::{Constraints, Length, Space, Stretch, knobs, numbers, stretch};
 use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Text};
 
 /// Starts from two equal runs. `None` means that the relation says nothing about this draw.
@@ -20,7 +20,15 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         // `rules::align` gives B its batch.
         Relation::Sync => {}
         Relation::Threads => {
-            b.set(Knob::Threads, numbers::threads(space.testbed.cores, random));
+            let is_stretched = wanted.stretch == Some(Stretch::Threads);
+            b.set(
+                Knob::Threads,
+                if is_stretched {
+                    stretch::many_threads(random)
+                } else {
+                    numbers::threads(space.testbed.cores, random)
+                },
+            );
             b.unset(Knob::BatchThreads);
         }
         // Sizes above one mostly share their code, and so their faults.
@@ -70,6 +78,12 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         Relation::Shift => {
             let most = MAX_SHIFTED_POSITION.checked_sub(at)?.min(chunk.max(64));
             case.b.route = Pattern::Shift { at, by: numbers::boundary(1, most, random) }.into();
+        }
+        Relation::Switch => {
+            let free = Vec::from_iter(Knob::switched().filter(|(knob, _)| space.is_free(*knob)));
+            let (knob, value) = free.choose(random)?;
+            a.unset(*knob);
+            b.set(*knob, value);
         }
         // Any other relation sets one knob against its simplest value.
         _ => {

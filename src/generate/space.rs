@@ -55,6 +55,9 @@ pub struct Space {
     /// Types that half of the caches get.
     pub cache_types: Vec<&'static str>,
     pub max_tokens: u32,
+    /// The same for the few cases that go far.
+    pub far_tokens: u32,
+    pub(super) chunk_bound: u32,
     pub(super) max_chunk: u32,
 }
 
@@ -92,6 +95,8 @@ impl Space {
             has_base: false,
             cache_types: Vec::new(),
             max_tokens,
+            far_tokens: max_tokens,
+            chunk_bound: chunk_bound.unwrap_or(u32::MAX),
             max_chunk: chunk_bound.unwrap_or(u32::MAX).min(max_tokens),
         };
         if expect.is_none() {
@@ -238,16 +243,16 @@ impl Space {
         self.has_base && case.relation == Relation::Given && case.a.side.knobs == case.b.side.knobs
     }
 
-    /// Whether llama.cpp would run the case, and wouldn't clamp its sides' difference away.
+    /// Whether the case can be run, and llama.cpp wouldn't clamp its sides' difference away.
     pub fn allows(&self, case: &Case, facts: &ModelFacts) -> bool {
-        let refused = case.runs().any(|run| rules::refusal(run, facts, self.testbed.max_sequences).is_some());
+        let refused = case.runs().any(|run| rules::impossibility(run, facts, self.testbed.max_sequences).is_some());
         let (a, b) = (&case.a, &case.b);
         let differ_otherwise = self.testbed.two_builds
             || (&a.model, &a.side.variables, &a.side.unknown) != (&b.model, &b.side.variables, &b.side.unknown);
         let meant_to_differ = !case.relation.knobs().is_empty() || !a.side.knobs.differences(&b.side.knobs).is_empty();
         let clamped = || rules::effective(a, facts).differences(&rules::effective(b, facts)).is_empty();
         !refused
-            && a.batching().tokens() <= u64::from(self.max_tokens)
+            && a.batching().tokens() <= u64::from(self.far_tokens)
             && (differ_otherwise || !meant_to_differ || !clamped())
     }
 }

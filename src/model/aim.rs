@@ -3,46 +3,56 @@
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::search::draw_weights;
-use super::{Dimension, ModelError, Recipe, Shape, WeightType};
+use super::draw::draw_weights;
+use super::{Dimension, Family, ModelError, Recipe, Shape, WeightType};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Aim {
-    /// Empty for all.
     pub types: Vec<WeightType>,
+    /// Whether the user named the types. Otherwise they are all that the builds have.
+    pub are_types_named: bool,
     pub shape: Shape,
 }
 
+impl Default for Aim {
+    fn default() -> Aim {
+        Aim { types: WeightType::ALL.to_vec(), are_types_named: false, shape: Shape::new() }
+    }
+}
+
 impl Aim {
-    pub fn types(&self) -> &[WeightType] {
-        if self.types.is_empty() { WeightType::ALL } else { &self.types }
+    pub fn is_narrow(&self) -> bool {
+        self.are_types_named || !self.shape.is_empty()
     }
 
     pub fn allows(&self, recipe: &Recipe) -> bool {
-        self.types().contains(&recipe.weights)
+        recipe.mix.iter().chain([&recipe.weights]).all(|weights| self.types.contains(weights))
             && self.shape.iter().all(|(it, value)| recipe.shape.get(it) == Some(value))
     }
 
     pub fn draw_type(&self, rng: &mut impl Rng) -> WeightType {
-        self.types.choose(rng).copied().unwrap_or_else(|| draw_weights(rng))
+        let named = self.are_types_named.then(|| self.types.choose(rng).copied()).flatten();
+        named.unwrap_or_else(|| draw_weights(&self.types, rng))
     }
 
     /// A small recipe, or why the family has none of this type.
-    pub fn example(&self, family: &str, weights: WeightType) -> Result<Recipe, ModelError> {
-        let mut recipe = Recipe::new(family, weights, 0)?;
+    pub fn example(&self, family: &Family, weights: WeightType) -> Result<Recipe, ModelError> {
+        let mut recipe = family.recipe(weights, 0);
         recipe.shape.extend(&self.shape);
         match recipe.validate() {
             Ok(()) => Ok(recipe),
             Err(error) => {
-                let rng = &mut rand_chacha::ChaCha8Rng::seed_from_u64(0);
-                Recipe::draw_pinned(family, weights, &self.shape, rng).ok_or(error)
+                let drawn = family.draw_small(weights, &self.shape, &mut rand_chacha::ChaCha8Rng::seed_from_u64(0));
+                drawn.map(|drawn| Recipe { shape: drawn.shape, ..recipe }).ok_or(error)
             }
         }
     }
 
     /// One recipe for each graph that the family can have: with experts and without.
-    pub fn examples(&self, family: &str) -> Vec<Recipe> {
-        let Some(first) = self.types().iter().find_map(|weights| self.example(family, *weights).ok()) else {
+    pub fn examples(&self, family: &Family) -> Vec<Recipe> {
+        let dimensions = family.recipe(WeightType::F32, 0).shape;
+        let types = self.types.iter().filter(|_| self.shape.keys().all(|pinned| dimensions.contains_key(pinned)));
+        let Some(first) = types.into_iter().find_map(|weights| self.example(family, *weights).ok()) else {
             return Vec::new();
         };
         let mut other = first.clone();

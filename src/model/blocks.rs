@@ -229,7 +229,7 @@ fn encode_iq4_xs(span: &Span, out: &mut Vec<u8>) {
     groups.iter().for_each(|(bytes, _)| out.extend(iq4_codes(bytes)));
 }
 
-/// Types that only twins need. Any bytes are valid codes, so it is enough to fit the scale to `deviation`, the measured
+/// Types whose codes are places in a grid, or too few bits to follow the stream. Any bytes are valid codes, so it is enough to fit the scale to `deviation`, the measured
 /// deviation of random codes at a scale of 1.
 fn encode_random_codes(stored_as: TensorType, deviation: f32, span: &Span, out: &mut Vec<u8>) {
     // 15.67 is the span's own amplitude, which `unit` already holds.
@@ -265,8 +265,51 @@ fn unsigned_e4m3(number: f32) -> u8 {
     }
 }
 
+/// Where a type's F16 scale lies, where that of its offsets does and how large it is beside the first, and the
+/// deviation of its values when every other byte is random and the scale is 1.
+fn scale_layout(stored_as: TensorType) -> Option<(usize, Option<(usize, f32)>, f32)> {
+    Some(match stored_as {
+        TensorType::Q4_0 => (0, None, 4.64),
+        TensorType::Q4_1 => (0, Some((2, -7.5)), 4.61),
+        TensorType::Q5_0 => (0, None, 9.25),
+        TensorType::Q5_1 => (0, Some((2, -15.5)), 9.23),
+        TensorType::Q8_0 => (0, None, 73.9),
+        TensorType::IQ4_NL => (0, None, 67.4),
+        TensorType::Q2_K => (80, Some((82, 1.5)), 13.9),
+        TensorType::Q3_K => (108, None, 43.3),
+        TensorType::Q4_K => (0, Some((2, 7.5)), 258.0),
+        TensorType::Q5_K => (0, Some((2, 15.5)), 527.0),
+        TensorType::Q6_K => (208, None, 1366.0),
+        TensorType::IQ4_XS => (0, None, 1245.0),
+        _ => return None,
+    })
+}
+
+/// Every code and every inner scale that the type has, under scales from zero to twice the usual.
+fn encode_whole_range(stored_as: TensorType, deviation: f32, stream: &mut Stream, out: &mut Vec<u8>) -> Option<()> {
+    const FACTORS: [f32; 8] = [0.0, 1.0 / 64.0, 0.125, 0.5, 1.0, 1.0, 1.0, 2.2];
+    let (place, offsets, unscaled) = scale_layout(stored_as)?;
+    let (start, [factor, coin, ..]) = (out.len(), stream.next());
+    (0..stored_as.bytes.div_ceil(8)).for_each(|_| out.extend(stream.next()));
+    out.truncate(start + stored_as.bytes as usize);
+    let block = &mut out[start..];
+    if stored_as == TensorType::Q8_0 {
+        block.iter_mut().filter(|code| **code == 0x80).for_each(|code| *code += 1);
+    }
+    // Quantizers give a type with offsets no negative scale.
+    let sign = if offsets.is_none() && coin & 1 == 1 { -1.0 } else { 1.0 };
+    let scale = sign * FACTORS[usize::from(factor % 8)] * deviation / unscaled;
+    for (place, times) in offsets.into_iter().chain([(place, 1.0)]) {
+        block[place..][..2].copy_from_slice(&f16::from_f32(scale * times).to_le_bytes());
+    }
+    Some(())
+}
+
 fn encode_span(stored_as: TensorType, span: &Span, centre: f32, out: &mut Vec<u8>) {
     match stored_as {
+        TensorType::F8_E4M3 => {
+            out.extend(span.values(centre).map(|it| u8::from(it < 0.0) << 7 | unsigned_e4m3(it.abs())))
+        }
         TensorType::F32 => out.extend(span.values(centre).map(f32::to_le_bytes).as_flattened()),
         TensorType::F64 => out.extend(span.values(centre).map(|value| f64::from(value).to_le_bytes()).as_flattened()),
         TensorType::BF16 => {
@@ -307,14 +350,31 @@ pub(super) struct Spread {
     /// Quantized types ignore this: they only ever hold matrices, which are centred on zero.
     pub centre: f32,
     pub deviation: f32,
+    /// Whether a quantized type has all of its codes and scales, in place of the values that every type shares.
+    pub has_whole_range: bool,
 }
 
-/// Appends `count` values, which must be a whole number of blocks.
-pub(super) fn append_random(stored_as: TensorType, count: u64, spread: Spread, seed: u64, out: &mut Vec<u8>) {
-    let end = out.len() + (count / stored_as.block * stored_as.bytes) as usize;
+impl Spread {
+    pub fn times(self, gain: f32) -> Spread {
+        Spread { centre: self.centre * gain, deviation: self.deviation * gain, ..self }
+    }
+}
+
+/// Values of one spread, which must be a whole number of blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Band {
+    pub values: u64,
+    pub spread: Spread,
+    pub seed: u64,
+}
+
+pub(super) fn append_random(stored_as: TensorType, Band { values, spread, seed }: Band, out: &mut Vec<u8>) {
+    let end = out.len() + (values / stored_as.block * stored_as.bytes) as usize;
     let mut stream = Stream(seed);
     while out.len() < end {
-        encode_span(stored_as, &stream.span(spread.deviation / STREAM_DEVIATION), spread.centre, out);
+        if !spread.has_whole_range || encode_whole_range(stored_as, spread.deviation, &mut stream, out).is_none() {
+            encode_span(stored_as, &stream.span(spread.deviation / STREAM_DEVIATION), spread.centre, out);
+        }
     }
     out.truncate(end);
 }

@@ -66,7 +66,7 @@ impl<'a> Builder<'a> {
 
     /// Weights in the recipe's type.
     pub fn matrix(&mut self, stem: &str, dimensions: &[u32]) {
-        self.tensor(&format!("{stem}.weight"), dimensions, self.recipe.weights.for_rows_of(dimensions[0].into()));
+        self.tensor(&format!("{stem}.weight"), dimensions, self.recipe.type_of(stem, dimensions[0].into()));
     }
 
     /// Weights that real models keep in F32.

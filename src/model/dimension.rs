@@ -36,7 +36,7 @@ dimensions! {
     SharedKvLayers = "shared_kv_layers", step 1, most 8;
     Width = "width", step 4, most 8192;
     FeedForward = "feed_forward", step 1, most 16384;
-    Experts = "experts", step 1, most 256;
+    Experts = "experts", step 1, most 512;
     ExpertsUsed = "experts_used", step 1, most 16;
     KvHeads = "kv_heads", step 1, most 32;
     HeadsPerKvHead = "heads_per_kv_head", step 1, most 128;
@@ -59,6 +59,8 @@ dimensions! {
     LowRank = "low_rank", step 1, most 256;
     /// The size of the embedding that each layer gets for itself.
     PerLayerWidth = "per_layer_width", step 32, most 256;
+    /// How many cells of the cache, or blocks of them, sparse attention picks.
+    SparseCells = "sparse_cells", step 1, most 131072;
     Vocabulary = "vocabulary", step 1, most 262144;
 }
 

@@ -12,7 +12,7 @@ pub enum ModelError {
     #[error("the recipe is for version {found} of the model generator, and this pplfuzz has version {supported}")]
     Version { found: u32, supported: u32 },
     #[error("impossible {family} model: {reason}")]
-    Shape { family: &'static str, reason: String },
+    Shape { family: String, reason: String },
     #[error("the model would take {bytes} bytes, and the limit is {limit}")]
     TooLarge { bytes: u64, limit: u64 },
     #[error("there is not enough memory for a model of {bytes} bytes")]

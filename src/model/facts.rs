@@ -26,6 +26,9 @@ pub struct ModelFacts {
     pub experts_used: u32,
     /// The sliding window in tokens, or 0.
     pub window: u32,
+    /// How many cells, or blocks of them, sparse attention picks, or 0.
+    #[serde(default)]
+    pub sparse_cells: u32,
     pub trained_context: u32,
     pub pre_tokenizer: String,
     /// The precision of the coarsest matrix: 32 for F32, 16 for F16, 15 for BF16, and 8 or fewer when quantized.
@@ -33,6 +36,9 @@ pub struct ModelFacts {
     /// The name of the type that holds the most weights.
     pub weights: String,
     pub parameters: u64,
+    /// Without the experts that a token doesn't use.
+    #[serde(default)]
+    pub active_parameters: u64,
     pub bytes: u64,
     /// Whether the header says that tokens see later ones, or holds an encoder. Some such models don't say.
     #[serde(skip)]
@@ -55,7 +61,7 @@ impl ModelFacts {
     pub fn of(header: &Header) -> Self {
         let recurrent_roles = ["ssm_", "time_mix_", "shortconv"];
         let has_role = |start: &str| header.tensors.iter().any(|tensor| tensor.role().starts_with(start));
-        let recurrent = recurrent_roles.into_iter().any(has_role);
+        let recurrent = recurrent_roles.into_iter().any(has_role) || header.number("full_attention_interval") > 1;
         // Purely recurrent models may declare heads too, so only their tensors tell.
         let has_attention = !recurrent || has_role("attn_output");
         let if_attention = |number| if has_attention { number } else { 0 };
@@ -85,6 +91,7 @@ impl ModelFacts {
             experts: header.number("expert_count"),
             experts_used: header.number("expert_used_count"),
             window: header.number("attention.sliding_window"),
+            sparse_cells: header.number("attention.indexer.top_k"),
             trained_context: header.number("context_length"),
             pre_tokenizer: tokenizer::pre_tokenizer_of(header).escape_debug().take(64).collect(),
             coarsest_bits: weights_by_type.keys().map(|stored| stored.bits).min().unwrap_or(32),
@@ -94,11 +101,21 @@ impl ModelFacts {
                 .map_or("f32", |(most, _)| most.name)
                 .to_owned(),
             parameters: header.parameters(),
+            active_parameters: active_parameters(header),
             bytes: header.bytes,
             is_non_causal: header.setting("attention.causal").is_some_and(|causal| causal.integers().eq([0]))
                 || has_role("enc."),
         }
     }
+}
+
+fn active_parameters(header: &Header) -> u64 {
+    let [experts, used] = ["expert_count", "expert_used_count"].map(|key| u64::from(header.number(key).max(1)));
+    let active = |tensor: &Tensor| match tensor.name.contains("_exps.") {
+        true => (tensor.elements() / experts).saturating_mul(used),
+        false => tensor.elements(),
+    };
+    header.tensors.iter().map(active).fold(0, u64::saturating_add)
 }
 
 fn head_size(header: &Header, half: &str) -> u32 {

@@ -1,4 +1,4 @@
-//! The families of generated models: each is one row of `FAMILIES` and one function that lists its parts.
+//! The hand-written families of generated models: each is one row of `FAMILIES` and one function that lists its parts.
 //!
 //! Patterns of layers follow the real models wherever older builds have them built in and ignore the metadata.
 
@@ -6,9 +6,9 @@ use super::Dimension::{self, *};
 use super::builder::Builder;
 use super::dimension::Range;
 use super::tokenizer::{LEAST_VOCABULARY, SENTENCEPIECE};
-use super::{ModelError, Recipe, TensorType};
+use super::{ModelError, Shape, TensorType};
 
-pub(super) struct Family {
+pub(super) struct Written {
     pub name: &'static str,
     pub architecture: &'static str,
     /// What the real models use.
@@ -71,12 +71,12 @@ const fn family(
     pre_tokenizer: &'static str,
     declare: fn(&mut Builder),
     ranges: &'static [&'static [Range]],
-) -> Family {
-    Family { name, architecture: name, pre_tokenizer, adds_bos: false, ranges, width: (&[Width], 1), declare }
+) -> Written {
+    Written { name, architecture: name, pre_tokenizer, adds_bos: false, ranges, width: (&[Width], 1), declare }
 }
 
 #[rustfmt::skip]
-static FAMILIES: &[Family] = &[
+const FAMILIES: &[Written] = &[
     family("llama", "llama-bpe", llama, &[ANY_DEPTH, WIDTH, FEED_FORWARD, ATTENTION]).with_bos(),
     family("llama-moe", SENTENCEPIECE, llama, &[ANY_DEPTH, WIDTH, FEED_FORWARD, ATTENTION, EXPERTS])
         .with_bos().of_architecture("llama"),
@@ -100,12 +100,14 @@ static FAMILIES: &[Family] = &[
         .with_bos(),
 ];
 
-/// The names of all families.
+/// The names of the hand-written families.
 pub fn families() -> Vec<&'static str> {
     FAMILIES.iter().map(|family| family.name).collect()
 }
 
-impl Family {
+impl Written {
+    pub const ALL: &[Written] = FAMILIES;
+
     const fn with_bos(self) -> Self {
         Self { adds_bos: true, ..self }
     }
@@ -127,9 +129,9 @@ impl Family {
         self.ranges.iter().copied().flatten().copied().chain([VOCABULARY])
     }
 
-    pub fn width_of(&self, recipe: &Recipe) -> u32 {
+    pub fn width_of(&self, shape: &Shape) -> u32 {
         let (factors, divisor) = self.width;
-        factors.iter().map(|factor| recipe.get(*factor)).product::<u32>() / divisor
+        factors.iter().map(|factor| shape.get(factor).copied().unwrap_or(0)).product::<u32>() / divisor
     }
 }
 

@@ -14,6 +14,7 @@ const F32: u32 = 6;
 const BOOL: u32 = 7;
 pub(super) const STRING: u32 = 8;
 pub(super) const ARRAY: u32 = 9;
+const U64: u32 = 10;
 const F64: u32 = 12;
 
 /// The size of one metadata item, for the types where it is fixed.
@@ -22,7 +23,7 @@ pub(super) fn item_size(kind: u32) -> Option<usize> {
         0 | 1 | BOOL => Some(1),
         2 | 3 => Some(2),
         U32 | I32 | F32 => Some(4),
-        10 | 11 | F64 => Some(8),
+        U64 | 11 | F64 => Some(8),
         _ => None,
     }
 }
@@ -57,6 +58,7 @@ macro_rules! items {
 items! {
     u32 = U32, |number, out| out.extend(number.to_le_bytes());
     i32 = I32, |number, out| out.extend(number.to_le_bytes());
+    u64 = U64, |number, out| out.extend(number.to_le_bytes());
     f32 = F32, |number, out| out.extend(number.to_le_bytes());
     bool = BOOL, |flag, out| out.push(u8::from(*flag));
     &str = STRING, |text, out| encode_text(text, out);
@@ -104,6 +106,25 @@ impl Value {
         (self.kind == F32).then_some(f32::from_le_bytes(*self.encoded.first_chunk()?))
     }
 
+    /// As a blueprint writes it, where it can.
+    pub fn as_setting(&self) -> Option<String> {
+        let (kind, items): (_, Vec<String>) = match self.kind {
+            STRING => ("str", vec![self.text()?.to_owned()]),
+            BOOL => ("bool", self.encoded.iter().map(|flag| (*flag != 0).to_string()).collect()),
+            U32 => ("u32", self.encoded.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it).to_string()).collect()),
+            I32 => ("i32", self.encoded.as_chunks().0.iter().map(|it| i32::from_le_bytes(*it).to_string()).collect()),
+            U64 => ("u64", self.encoded.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it).to_string()).collect()),
+            F32 => ("f32", self.encoded.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it).to_string()).collect()),
+            _ => return None,
+        };
+        Some(format!("{kind}{}:{}", if self.length.is_some() { "[]" } else { "" }, items.join(",")))
+    }
+
+    /// A list that no key can hold. llama.cpp's complaint about it tells that it reads the key, and how.
+    pub fn unreadable() -> Self {
+        Self { kind: F64, length: Some(1), encoded: vec![0; 8] }
+    }
+
     pub fn text(&self) -> Option<&str> {
         let bytes = self.encoded.get(8..).filter(|_| self.kind == STRING && self.length.is_none())?;
         str::from_utf8(bytes).ok()
@@ -130,12 +151,20 @@ impl Tensor {
     }
 
     pub fn layer(&self) -> Option<usize> {
-        self.name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+        Self::layer_of(&self.name)
+    }
+
+    pub fn layer_of(name: &str) -> Option<usize> {
+        name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
     }
 
     /// The name without its layer: `attn_q.weight` for `blk.3.attn_q.weight`.
     pub fn role(&self) -> &str {
-        self.name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).map_or(&self.name, |(_, role)| role)
+        Self::role_of(&self.name)
+    }
+
+    pub fn role_of(name: &str) -> &str {
+        name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).map_or(name, |(_, role)| role)
     }
 
     pub(super) fn row_length(&self) -> u64 {
@@ -194,6 +223,12 @@ impl Header {
         self.metadata.insert(format!("{}.{key}", self.architecture()), value);
     }
 
+    /// Adds the plainest tokenizer of this size.
+    pub fn with_tokenizer(mut self, vocabulary: u32) -> Header {
+        super::tokenizer::add(&mut self, super::PRE_TOKENIZERS[0], vocabulary, false);
+        self
+    }
+
     /// Places the tensors one after another, which settles the offsets and the size.
     pub(super) fn lay_out(&mut self) {
         let mut end = 0u64;
@@ -206,7 +241,7 @@ impl Header {
     }
 
     /// The bytes up to the first tensor's values.
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(1 << 14);
         out.extend(MAGIC);
         3u32.encode(&mut out);

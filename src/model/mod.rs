@@ -5,16 +5,21 @@
 
 mod aim;
 mod blocks;
+mod blueprint;
 mod builder;
 mod cache;
 mod dimension;
+mod draw;
 mod error;
 mod facts;
 mod families;
+mod family;
+mod formula;
 mod gguf;
+mod outliers;
 mod reader;
 mod recipe;
-mod search;
+mod simpler;
 mod tensor_type;
 #[cfg(test)]
 mod tests;
@@ -25,11 +30,14 @@ mod twin_narrowing;
 mod weights;
 
 pub use aim::Aim;
+pub use blueprint::{Blueprint, Gains, Variation};
 pub use cache::ModelCache;
 pub use dimension::{Dimension, Shape};
 pub use error::{HeaderError, ModelError};
 pub use facts::{ModelFacts, NOT_CAUSAL};
 pub use families::families;
+pub use family::Family;
+pub use formula::{dimensions_in, value as setting_value};
 pub use gguf::{Header, Tensor, Value};
 pub use recipe::Recipe;
 pub use tensor_type::{TensorType, WeightType};

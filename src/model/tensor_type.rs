@@ -59,6 +59,7 @@ tensor_types! {
     NVFP4 = 40, "nvfp4", 64, 36, 4;
     Q1_0 = 41, "q1_0", 128, 18, 1;
     Q2_0 = 42, "q2_0", 64, 18, 2;
+    F8_E4M3 = 43, "f8_e4m3", 1, 1, 8;
 }
 
 impl TensorType {
@@ -73,6 +74,11 @@ impl TensorType {
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|known| known.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Whether it takes ggml's own code to read its values.
+    pub fn is_coded(self) -> bool {
+        self.block > 1 || self == Self::F8_E4M3
     }
 
     pub(super) fn is_foreign(self) -> bool {
@@ -125,6 +131,20 @@ weight_types! {
     IQ4_NL = IQ4_NL, 25;
     IQ4_XS = IQ4_XS, 30;
     MXFP4 = MXFP4, 38;
+    Q5_1 = Q5_1, 9;
+    IQ3_S = IQ3_S, 26;
+    IQ3_XXS = IQ3_XXS, 23;
+    IQ2_S = IQ2_S, 28;
+    IQ2_XS = IQ2_XS, 20;
+    IQ2_XXS = IQ2_XXS, 19;
+    IQ1_M = IQ1_M, 31;
+    IQ1_S = IQ1_S, 24;
+    TQ2_0 = TQ2_0, 37;
+    TQ1_0 = TQ1_0, 36;
+    NVFP4 = NVFP4, 39;
+    Q2_0 = Q2_0, 41;
+    Q1_0 = Q1_0, 40;
+    F8_E4M3 = F8_E4M3, 42;
 }
 
 impl WeightType {

@@ -78,7 +78,7 @@ impl Twin {
         if header.bytes > Self::MOST_BYTES {
             return Err(ModelError::TooLarge { bytes: header.bytes, limit: Self::MOST_BYTES });
         }
-        Weights::new(&header, 0, false).to_gguf()
+        Weights::new(&header).to_gguf()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -3,10 +3,19 @@
 //! The aim is a model that shows faults without amplifying rounding: activations near 1, attention scores near 1.5,
 //! logits near 2, and recurrent states that last for tens to hundreds of tokens.
 
+use std::collections::BTreeSet;
+
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::blocks::{self, Spread};
-use super::{Header, ModelError, Tensor, TensorType};
+use super::blocks::{self, Band, Spread};
+use super::{Gains, Header, ModelError, Recipe, Tensor, TensorType};
+
+pub(super) const NORM_OUTLIERS: &str = "norm_outliers";
+pub(super) const SCORE_OUTLIERS: &str = "score_outliers";
+pub(super) const DOWN_OUTLIERS: &str = "down_outliers";
+pub(super) const WHOLE_RANGE: &str = "whole_range";
+/// The options of a recipe that change only its values.
+pub(super) const WEIGHT_OPTIONS: [&str; 4] = [NORM_OUTLIERS, SCORE_OUTLIERS, DOWN_OUTLIERS, WHOLE_RANGE];
 
 const LOGIT_DEVIATION: f32 = 2.0;
 /// Flatter scores would average a long context away, and sharper ones amplify rounding.
@@ -14,11 +23,17 @@ const SCORE_DEVIATION: f32 = 1.5;
 /// With large activations, the residual stream is scaled to FP16's limit. Only norms read it, so that is harmless
 /// unless a backend holds it, or sums a product into it, in FP16.
 const LARGE: f32 = 65_536.0;
+/// With outliers before the down projection, this keeps its weights from being too small for FP16.
+const RAISED: f32 = 16.0;
 /// Keeps every weight within FP16 itself.
 const MOST_DEVIATION: f32 = 20_000.0;
 
 fn around(centre: f32, deviation: f32) -> Spread {
-    Spread { centre, deviation }
+    Spread { centre, deviation, has_whole_range: false }
+}
+
+fn power_of_two(exponent: i8) -> f32 {
+    f32::from_bits(((127 + i32::from(exponent.clamp(-24, 24))) as u32) << 23)
 }
 
 fn near(centre: f32) -> Spread {
@@ -26,8 +41,10 @@ fn near(centre: f32) -> Spread {
 }
 
 pub(super) struct Weights<'a> {
-    header: &'a Header,
-    seed: u64,
+    pub header: &'a Header,
+    pub seed: u64,
+    options: &'a BTreeSet<String>,
+    gains: Gains,
     /// The size of whatever is added to the residual stream.
     residual: f32,
     /// Whether the embeddings double as the output matrix.
@@ -36,10 +53,31 @@ pub(super) struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
-    pub fn new(header: &'a Header, seed: u64, large_activations: bool) -> Self {
-        let residual = if large_activations { LARGE } else { 1.0 };
-        let tied = header.tensor("output.weight").is_none();
-        Self { header, seed, residual, tied, gemma: header.architecture().starts_with("gemma") }
+    pub fn new(header: &'a Header) -> Self {
+        let (tied, gemma) = (header.tensor("output.weight").is_none(), header.architecture().starts_with("gemma"));
+        Self {
+            header,
+            seed: 0,
+            options: const { &BTreeSet::new() },
+            gains: Gains::default(),
+            residual: 1.0,
+            tied,
+            gemma,
+        }
+    }
+
+    pub fn of_recipe(header: &'a Header, recipe: &'a Recipe) -> Self {
+        let residual = match recipe.large_activations {
+            true => LARGE,
+            false if recipe.has(DOWN_OUTLIERS) => RAISED,
+            false => 1.0,
+        };
+        let gains = recipe.blueprint.as_ref().map(|blueprint| blueprint.gains).unwrap_or_default();
+        Self { seed: recipe.seed, options: &recipe.options, gains, residual, ..Self::new(header) }
+    }
+
+    pub fn has(&self, option: &str) -> bool {
+        self.options.contains(option)
     }
 
     /// The whole file.
@@ -56,8 +94,7 @@ impl<'a> Weights<'a> {
                 let indices = (0..tensor.elements()).map(|index| (index % tensor.row_length()).to_le_bytes());
                 indices.for_each(|index| out.extend(&index[..tensor.stored_as.bytes as usize]));
             } else {
-                let seed = xxh3_64_with_seed(tensor.name.as_bytes(), self.seed);
-                blocks::append_random(tensor.stored_as, tensor.elements(), self.spread(tensor), seed, &mut out);
+                self.bands(tensor).into_iter().for_each(|band| blocks::append_random(tensor.stored_as, band, &mut out));
             }
         }
         out.resize(bytes as usize, 0);
@@ -68,10 +105,17 @@ impl<'a> Weights<'a> {
     pub fn fingerprint(&self) -> u128 {
         let mut hash = Xxh3::with_seed(self.seed);
         hash.update(&self.header.encode());
-        for Spread { centre, deviation } in self.header.tensors.iter().map(|tensor| self.spread(tensor)) {
-            hash.update([centre, deviation].map(f32::to_le_bytes).as_flattened());
+        for Band { spread, .. } in self.header.tensors.iter().flat_map(|tensor| self.bands(tensor)) {
+            let whole_range = f32::from(u8::from(spread.has_whole_range));
+            hash.update([spread.centre, spread.deviation, whole_range].map(f32::to_le_bytes).as_flattened());
         }
         hash.digest128()
+    }
+
+    fn bands(&self, tensor: &Tensor) -> Vec<Band> {
+        let spread = Spread { has_whole_range: self.has(WHOLE_RANGE), ..self.spread(tensor) };
+        let seed = xxh3_64_with_seed(tensor.name.as_bytes(), self.seed);
+        self.with_outliers(tensor, Band { values: tensor.elements(), spread, seed })
     }
 
     fn spread(&self, tensor: &Tensor) -> Spread {
@@ -128,14 +172,14 @@ impl<'a> Weights<'a> {
         let scaled_by = self.float("embedding_scale").unwrap_or(if self.gemma { width.sqrt() } else { 1.0 });
         // Large embeddings would make a poor output matrix.
         let size = if self.tied { 1.0 } else { self.residual };
-        (size / scaled_by).min(MOST_DEVIATION)
+        (size / scaled_by * power_of_two(self.gains.embeddings)).min(MOST_DEVIATION)
     }
 
     /// Of the logits before the architecture scales them.
     fn logit_deviation(&self) -> f32 {
         let scale = self.float("logit_scale").unwrap_or(1.0);
         let divides = ["granite", "minicpm"].iter().any(|name| self.header.architecture().starts_with(name));
-        if divides { LOGIT_DEVIATION * scale } else { LOGIT_DEVIATION / scale }
+        power_of_two(self.gains.logits) * if divides { LOGIT_DEVIATION * scale } else { LOGIT_DEVIATION / scale }
     }
 
     /// Where the embeddings double as the output matrix, this norm sets the size of the logits. Its weights then take

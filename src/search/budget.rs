@@ -96,12 +96,18 @@ impl Budget {
         is_in_reach.then(|| (worth * usual / seconds).min(1.0))
     }
 
+    /// The most parameters at which a case of one usual ubatch is estimated at no more than this.
+    pub fn parameters_for(&self, seconds: f64) -> u64 {
+        let speedup = if self.has_device { cost::DEVICE_SPEEDUP } else { 1.0 };
+        (seconds * speedup / (2.0 * 512.0 * cost::SECONDS_PER_MULTIPLY)) as u64
+    }
+
     pub fn fits_in(&self, length: Length, estimate: f64, seconds_left: f64) -> bool {
         estimate * self.pace(length) <= seconds_left
     }
 
     /// Seconds taken for each second of `cost`'s estimate, at this length or else the nearest shorter one that has run.
-    fn pace(&self, length: Length) -> f64 {
+    pub fn pace(&self, length: Length) -> f64 {
         let known = self.spent[..=length as usize].iter().rfind(|spent| spent.estimated > 0.0);
         known.map_or(1.0, |spent| spent.measured / spent.estimated)
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rand::{Rng, SeedableRng};
 
 use super::Search;
+use super::learning::Learning;
 use super::scheduler::{Candidate, Scheduler};
 use super::skip::Skip;
 use super::stored::Stored;
@@ -15,7 +16,7 @@ use super::usual::UsualNoise;
 use crate::case::{Case, Expect, Relation};
 use crate::compare::{Harness, Mode, Which};
 use crate::error::{Error, Result};
-use crate::generate::{Length, Random};
+use crate::generate::{Length, Random, Stretch};
 use crate::model::{Recipe, WeightType, families};
 use crate::result::{Comparison, Failure, FailureKind, SideResult, Stage, Verdict};
 use crate::sys::{Clock, interrupt};
@@ -47,6 +48,7 @@ pub struct Job<'a> {
     triage: Triage<'a>,
     triaging: Duration,
     scheduler: Scheduler<'a>,
+    learning: Learning<'a>,
     writer: TextWriter<'a>,
     usual_noise: UsualNoise,
     /// Cases that have their texts, and run before anything new is drawn.
@@ -83,7 +85,7 @@ impl<'a> Job<'a> {
         };
         let candidate = |case: Case| {
             let (facts, length) = (harness.facts(&case.a.model)?, Length::of_chunk(case.chunk_tokens()));
-            Ok(Candidate { case, facts, length, inherited: None })
+            Ok(Candidate::new(case, &facts, length))
         };
         let of_pool = pool.iter().filter_map(|case| search.space.adopt(case));
         let queue =
@@ -99,6 +101,7 @@ impl<'a> Job<'a> {
             triage: Triage::new(index, shared, events),
             triaging: Duration::ZERO,
             scheduler: Scheduler::new(search, reference, random, start, pool),
+            learning: Learning::new(search),
             writer,
             usual_noise: UsualNoise::default(),
             queue,
@@ -125,6 +128,11 @@ impl<'a> Job<'a> {
             if self.take_up_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.triaging))? {
                 continue;
             }
+            if self.learning.is_due(self.clock.since(self.shared.start)) && !self.scheduler.turns.has_newcomer() {
+                let family = self.learning.follow_lead(&self.clock, self.events)?;
+                family.into_iter().for_each(|family| self.scheduler.turns.introduce(family));
+                continue;
+            }
             // A comparison is counted before it runs, so that jobs together stop at exactly `--runs`.
             let counter = &self.shared.comparisons;
             let limit = self.search.runs.unwrap_or(u64::MAX);
@@ -136,6 +144,7 @@ impl<'a> Job<'a> {
             }
             if self.step(self.search.time.filter(|_| compared).map(|time| self.shared.start + time))? {
                 (compared, self.fruitless) = (true, 0);
+                self.learning.note_comparison();
             } else {
                 self.shared.comparisons.fetch_sub(1, Ordering::Relaxed);
                 self.fruitless += 1;
@@ -195,7 +204,8 @@ impl<'a> Job<'a> {
             self.pass_over(&candidate, &comparison, skip);
             return Ok(false);
         }
-        self.events.tell(Event::Compared(Box::new(Record::new(case, &candidate.facts, &comparison, searching))));
+        let record = Record::new(case, &candidate.facts, &comparison, searching);
+        self.events.tell(Event::Compared(Box::new(Record { stretch: candidate.stretch.map(Stretch::name), ..record })));
         if self.scheduler.learn(&candidate, &comparison, searching.as_secs_f64())
             && let Some(corpus) = &self.search.corpus
         {
@@ -204,8 +214,7 @@ impl<'a> Job<'a> {
         // A kernel that is wrong on both sides is no difference between them, so it gets a case of its own.
         if case.relation != Relation::Given && comparison.a.wrong_node().is_some() && comparison.wrong_node().is_none()
         {
-            let (facts, length) = (candidate.facts.clone(), candidate.length);
-            self.queue.push_back(Candidate { case: Case::auditing(&case.a), facts, length, inherited: None });
+            self.queue.push_back(candidate.with_case(Case::auditing(&case.a)));
         }
         let in_f32 = self.scheduler.in_f32(&candidate, &comparison);
         if comparison.verdict.breaks(case.expect) {
@@ -329,6 +338,14 @@ impl<'a> Job<'a> {
         })
     }
 
+    /// Side A can't run the candidate's model, and may have lost what the base has.
+    fn ask_base_about(&mut self, candidate: &Candidate) {
+        if self.search.space.has_base && !self.search.space.is_against_base(&candidate.case) {
+            let case = Case { relation: Relation::Given, expect: Expect::Close, ..Case::repeating(&candidate.case.a) };
+            self.queue.push_front(candidate.with_case(case));
+        }
+    }
+
     fn pass_over(&mut self, candidate: &Candidate, comparison: &Comparison, skip: Skip) {
         self.last_skip = skip.error();
         let (event, whole_family) = match skip {
@@ -337,21 +354,15 @@ impl<'a> Job<'a> {
                 return self.events.tell(Event::Unloadable { family, build });
             }
             Skip::Unloadable { build, family: Some(family), .. } => {
-                // Side A may have lost what the base has.
-                if self.search.space.has_base && !self.search.space.is_against_base(&candidate.case) {
-                    let case =
-                        Case { relation: Relation::Given, expect: Expect::Close, ..Case::repeating(&candidate.case.a) };
-                    self.queue.push_front(Candidate {
-                        case,
-                        facts: candidate.facts.clone(),
-                        length: candidate.length,
-                        inherited: None,
-                    });
-                }
+                self.ask_base_about(candidate);
                 (Event::Unloadable { family, build }, true)
             }
             Skip::Unloadable { build, family: None, .. } => {
                 (Event::Skipped(format!("{build} doesn't load a generated model's type or pre-tokenizer")), false)
+            }
+            Skip::Unfit(reason) => {
+                self.ask_base_about(candidate);
+                (Event::Skipped(reason), false)
             }
             Skip::Overflows => (Event::Dropped, false),
             Skip::Skipped { reason, .. } => {

@@ -1,13 +1,16 @@
 //! What to try next, and when to stop.
 
 mod budget;
+mod catalog;
 mod coverage;
 mod job;
+mod learning;
 mod models;
 mod reach;
 mod scheduler;
 mod skip;
 mod stored;
+mod stretches;
 #[cfg(test)]
 mod tests;
 mod texts;
@@ -17,6 +20,7 @@ mod usual;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use catalog::Catalog;
 pub use coverage::features;
 pub use reach::Reach;
 pub use scheduler::Guidance;
@@ -24,8 +28,8 @@ pub use totals::{Counts, Totals};
 
 use crate::case::{Model, Relation, Side, Text};
 use crate::error::Result;
-use crate::generate::{Length, Space};
-use crate::model::{Aim, ModelFacts};
+use crate::generate::{Length, Space, Stretch};
+use crate::model::{Aim, Family, ModelFacts};
 use crate::store::Corpus;
 use crate::sys::host;
 use crate::target::Build;
@@ -40,7 +44,12 @@ pub struct Search {
     pub space: Space,
     /// Without these, models are generated.
     pub models: Option<[Model; 2]>,
-    pub families: Vec<String>,
+    /// Those that are known from the start.
+    pub families: Vec<Family>,
+    /// Where more are learned on the way.
+    pub catalog: Option<Catalog>,
+    /// What the buffers of one run may take.
+    pub run_bytes: u64,
     pub aim: Aim,
     /// Where the search is held to some operations.
     pub reach: Option<Reach>,
@@ -62,9 +71,21 @@ impl Search {
     pub fn lengths(&self) -> Vec<Length> {
         let mut lengths = self.space.lengths(self.models.as_ref().is_some_and(|[a, b]| a != b));
         // No type, shape or operation touches the tokenizer.
-        let is_aimed = self.reach.is_some() || !self.aim.types.is_empty() || !self.aim.shape.is_empty();
+        let is_aimed = self.reach.is_some() || self.aim.is_narrow();
         lengths.retain(|length| !is_aimed || *length != Length::HugeText);
         lengths
+    }
+
+    fn has_short_cases(&self) -> bool {
+        self.lengths().iter().any(|length| *length < Length::Medium)
+    }
+
+    pub fn stretches(&self) -> Vec<Stretch> {
+        let is_budgeted = self.guidance.contains(&Guidance::Budget);
+        Stretch::ALL
+            .into_iter()
+            .filter(|it| is_budgeted && it.is_possible(&self.space, self.models.is_none()))
+            .collect()
     }
 
     /// What a search that is meant for kernels left wholly unchecked, if it did.

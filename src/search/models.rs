@@ -1,19 +1,28 @@
 //! One job's choice of the next generated model.
 
+use std::collections::BTreeSet;
+
 use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::{Guidance, Search};
 use crate::generate::Random;
-use crate::model::{Recipe, WeightType};
+use crate::model::{Family, Recipe, WeightType};
 
 /// Draws in a row that may miss the search's aim.
 const ATTEMPTS: usize = 64;
+/// A family that was just learned gets the next model, and up to this many if no comparison comes of them.
+const NEWCOMER_MODELS: u32 = 8;
+/// The hand-written families run on every build, and have the widest range of shapes.
+const WRITTEN_SHARE: f64 = 0.7;
 
 pub struct ModelTurns<'a> {
     search: &'a Search,
-    pub families: Vec<String>,
-    /// The family that was drawn last for a long case, for a run of short ones, and for audits.
-    turns: [usize; 3],
+    /// Those that take turns.
+    families: Vec<Family>,
+    given_up: BTreeSet<String>,
+    newcomer: Option<(Family, u32)>,
+    /// The family that was drawn last for each purpose.
+    turns: [usize; 5],
     /// The jobs' first round of the families is in F32, where noise hides nothing.
     f32_turns_left: usize,
     /// The types that wait for their turn under the audit.
@@ -25,6 +34,21 @@ pub enum Purpose {
     LongCase,
     ShortCases,
     Audits,
+    ManyThreads,
+    /// With the most parameters that a token may use.
+    RealProportions(u64),
+}
+
+impl Purpose {
+    fn turn(self) -> usize {
+        match self {
+            Purpose::LongCase => 0,
+            Purpose::ShortCases => 1,
+            Purpose::Audits => 2,
+            Purpose::ManyThreads => 3,
+            Purpose::RealProportions(_) => 4,
+        }
+    }
 }
 
 impl<'a> ModelTurns<'a> {
@@ -32,11 +56,13 @@ impl<'a> ModelTurns<'a> {
     pub fn new(search: &'a Search, start: f64) -> ModelTurns<'a> {
         let families = search.families.clone();
         let has_first_round =
-            search.guidance.contains(&Guidance::Novelty) && search.aim.types.is_empty() && search.models.is_none();
+            search.guidance.contains(&Guidance::Novelty) && !search.aim.are_types_named && search.models.is_none();
         ModelTurns {
             search,
-            turns: [(start * families.len() as f64) as usize; 3],
+            turns: [(start * families.len() as f64) as usize; 5],
             f32_turns_left: if has_first_round { families.len().div_ceil(search.jobs as usize) } else { 0 },
+            given_up: BTreeSet::new(),
+            newcomer: None,
             unaudited: Vec::new(),
             families,
         }
@@ -46,40 +72,100 @@ impl<'a> ModelTurns<'a> {
         self.f32_turns_left > 0
     }
 
+    pub fn first_family(&self) -> Option<&Family> {
+        self.families.first()
+    }
+
+    pub fn has_newcomer(&self) -> bool {
+        self.newcomer.is_some()
+    }
+
+    pub fn introduce(&mut self, family: Family) {
+        self.newcomer = (!self.search.aim.examples(&family).is_empty()).then_some((family, NEWCOMER_MODELS));
+    }
+
+    pub fn note_comparison(&mut self, family: &str) {
+        self.newcomer.take_if(|(newcomer, _)| newcomer.name() == family);
+    }
+
+    pub fn give_up(&mut self, family: &str) {
+        self.families.retain(|known| known.name() != family);
+        self.given_up.insert(family.to_owned());
+        self.note_comparison(family);
+    }
+
     /// A neighbour of `parent`, or else a fresh recipe.
     pub fn next(&mut self, parent: Option<&Recipe>, purpose: Purpose, random: &mut Random) -> Option<Recipe> {
         let search = self.search;
         let is_aimed_at = |recipe: &Recipe| {
             search.aim.allows(recipe) && search.reach.as_ref().is_none_or(|reach| reach.has_model(&recipe.facts()))
         };
-        let parent = parent.filter(|recipe| self.families.contains(&recipe.family));
-        let mutated = parent.map(|recipe| recipe.mutate(random)).filter(is_aimed_at);
-        let recipe = mutated.or_else(|| (0..ATTEMPTS).find_map(|_| self.draw(purpose, random).filter(is_aimed_at)))?;
+        let is_searched = |recipe: &&Recipe| {
+            let is_learned =
+                recipe.blueprint.is_some() && search.catalog.is_some() && !self.given_up.contains(&recipe.family);
+            is_learned || self.families.iter().any(|family| family.name() == recipe.family)
+        };
+        let mutated = parent.filter(is_searched).map(|recipe| recipe.mutate(random)).filter(is_aimed_at);
+        // Each attempt at real proportions is hundreds of draws already.
+        let attempts = if matches!(purpose, Purpose::RealProportions(_)) { 2 } else { ATTEMPTS };
+        let recipe = mutated.or_else(|| (0..attempts).find_map(|_| self.draw(purpose, random).filter(is_aimed_at)))?;
         Some(Recipe { large_activations: recipe.large_activations && search.large_activations, ..recipe })
     }
 
     fn draw(&mut self, purpose: Purpose, random: &mut Random) -> Option<Recipe> {
         let aim = &self.search.aim;
-        if !self.search.guidance.contains(&Guidance::Novelty) {
-            return Recipe::draw_pinned(self.families.choose(random)?, aim.draw_type(random), &aim.shape, random);
-        }
+        let newcomer = self.newcomer_for(purpose);
+        let is_guided = self.search.guidance.contains(&Guidance::Novelty);
         // Chance alone would leave some family out of a short run, and most types.
         let weights = match purpose {
+            _ if !is_guided => aim.draw_type(random),
+            Purpose::ShortCases if newcomer.is_some() && !aim.are_types_named => WeightType::F32,
             Purpose::ShortCases if self.is_first_round() => {
                 self.f32_turns_left -= 1;
-                WeightType::F32
+                let family = self.in_turn(purpose)?;
+                return family.draw_small(WeightType::F32, &aim.shape, random);
             }
             Purpose::Audits => {
                 if self.unaudited.is_empty() {
-                    self.unaudited = aim.types().to_vec();
+                    self.unaudited = aim.types.clone();
                     self.unaudited.shuffle(random);
                 }
                 self.unaudited.pop()?
             }
+            // Real models are quantized, which the later types are.
+            Purpose::RealProportions(_) => aim.draw_type(random).max(aim.draw_type(random)),
             _ => aim.draw_type(random),
         };
-        let turn = &mut self.turns[purpose as usize];
+        // How work is split among threads is a matter of each operation, and of nothing else in a family.
+        let own_share = if purpose == Purpose::ManyThreads { 0.0 } else { WRITTEN_SHARE };
+        let is_wanted = |family: &Family| !self.given_up.contains(family.name());
+        let family = match newcomer.or_else(|| self.search.catalog.as_ref()?.choose(own_share, is_wanted, random)) {
+            Some(family) => family,
+            None if is_guided => self.in_turn(purpose)?,
+            None => self.families.choose(random)?.clone(),
+        };
+        let recipe = match purpose {
+            Purpose::RealProportions(most) => family.draw_real(weights, &aim.shape, most, random),
+            _ => family.draw_small(weights, &aim.shape, random),
+        };
+        recipe.map(|recipe| Recipe { mix: recipe.mix.filter(|mix| aim.types.contains(mix)), ..recipe })
+    }
+
+    /// Most draws for a long case are passed over for their cost, so it waits for a short one if any can come.
+    fn newcomer_for(&mut self, purpose: Purpose) -> Option<Family> {
+        let suits = match purpose {
+            Purpose::ShortCases | Purpose::Audits => true,
+            Purpose::LongCase => !self.search.has_short_cases(),
+            Purpose::ManyThreads | Purpose::RealProportions(_) => false,
+        };
+        let (family, models_left) = self.newcomer.take_if(|_| suits)?;
+        self.newcomer = (models_left > 1).then(|| (family.clone(), models_left - 1));
+        Some(family)
+    }
+
+    fn in_turn(&mut self, purpose: Purpose) -> Option<Family> {
+        let turn = &mut self.turns[purpose.turn()];
         *turn = (*turn + 1) % self.families.len().max(1);
-        Recipe::draw_pinned(self.families.get(*turn)?, weights, &aim.shape, random)
+        self.families.get(*turn).cloned()
     }
 }

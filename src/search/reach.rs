@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Search;
 use crate::case::{Case, Knob, Knobs, Model, Run, Text, rules};
 use crate::compare::{Harness, Which};
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::generate::SEEDS;
 use crate::model::ModelFacts;
 use crate::result::{Auditing, Verdict};
@@ -32,8 +32,14 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// A graph that fails, or that there is no time for, may hold any operation.
-    pub fn survey(harness: &mut Harness, search: &Search, wanted: &[String], time: Deadline) -> Result<Reach> {
+    /// A graph that fails, or that there is no time for, may hold any operation. The inner error says that
+    /// one of them is out of reach.
+    pub fn survey(
+        harness: &mut Harness,
+        search: &Search,
+        wanted: &[String],
+        time: Deadline,
+    ) -> Result<Result<Reach, Error>> {
         if !harness.builds()[0].capabilities().tracing {
             bad_input!("--op needs the library engine, since llama-perplexity doesn't show its operations");
         }
@@ -59,9 +65,11 @@ impl Reach {
         }
         if let Some(absent) = wanted.iter().find(|name| is_whole && !met.contains(&name.to_uppercase())) {
             let met = Vec::from_iter(met).join(", ");
-            bad_input!("these models and flags reach no operation {absent}; they reach {met}");
+            return Ok(Err(Error::Input(format!(
+                "these models and flags reach no operation {absent}; they reach {met}"
+            ))));
         }
-        Ok(Reach { graphs: reaching, ops: wanted.iter().map(|name| name.to_uppercase()).collect() })
+        Ok(Ok(Reach { graphs: reaching, ops: wanted.iter().map(|name| name.to_uppercase()).collect() }))
     }
 
     pub fn has_model(&self, facts: &ModelFacts) -> bool {

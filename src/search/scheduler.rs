@@ -9,10 +9,11 @@ use super::Search;
 use super::budget::Budget;
 use super::coverage::{features, kernel_feature, relation_feature};
 use super::models::{ModelTurns, Purpose};
-use crate::case::{Case, Knob, Knobs, Model, Relation, Text};
+use super::stretches::Stretches;
+use crate::case::{Case, Knob, Knobs, Model, Relation, Text, cost};
 use crate::compare::SUSPICIOUS_EXCESS;
 use crate::error::Result;
-use crate::generate::{self, Constraints, Length, Random};
+use crate::generate::{self, Constraints, Length, Random, Stretch};
 use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
 use crate::result::{Comparison, Verdict};
 use crate::target::Models;
@@ -38,6 +39,9 @@ const TRIED_RELATION: f64 = 0.1;
 const AGAINST_BASE: f64 = 1.0 / 3.0;
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
+const STRETCHES_A_MODEL: usize = 4;
+/// The share of large cases that are audited. Their quantized weights leave logits too noisy to show much.
+const LARGE_AUDITS: f64 = 0.4;
 const POOL_CASES: usize = 256;
 /// The share of generated models that get only `kernels` cases, and the same with `--op`.
 const AUDITED_MODELS: f64 = 0.15;
@@ -52,6 +56,22 @@ pub struct Candidate {
     pub length: Length,
     /// The text of the case that it was mutated from.
     pub inherited: Option<Text>,
+    pub stretch: Option<Stretch>,
+}
+
+impl Candidate {
+    pub fn new(case: Case, facts: &ModelFacts, length: Length) -> Candidate {
+        Candidate { case, facts: facts.clone(), length, inherited: None, stretch: None }
+    }
+
+    /// Another case on the same model, which the same share of the time pays for.
+    pub fn with_case(&self, case: Case) -> Candidate {
+        Candidate { stretch: self.stretch, ..Candidate::new(case, &self.facts, self.length) }
+    }
+}
+
+fn twice(recipe: Recipe) -> [Model; 2] {
+    [recipe.clone(), recipe].map(Model::Generated)
 }
 
 /// What a candidate is made on.
@@ -67,8 +87,9 @@ pub struct Scheduler<'a> {
     search: &'a Search,
     pub random: Random,
     lengths: Vec<Length>,
-    turns: ModelTurns<'a>,
+    pub turns: ModelTurns<'a>,
     budget: Budget,
+    stretches: Stretches,
     /// The next long case.
     waiting: Option<Candidate>,
     current: Option<ModelChoice>,
@@ -105,6 +126,7 @@ impl<'a> Scheduler<'a> {
             lengths: search.lengths(),
             turns: ModelTurns::new(search, start),
             budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
+            stretches: Stretches::new(search.stretches()),
             waiting: None,
             current: None,
             cases_on_current: 0,
@@ -124,6 +146,14 @@ impl<'a> Scheduler<'a> {
 
     /// `None` where no draw gave a case that llama.cpp allows and that could show something.
     pub fn next(&mut self, models: &Models, seconds_left: f64) -> Result<Option<Candidate>> {
+        let pace = self.budget.pace(Length::Medium);
+        if let Some((stretch, most_seconds)) = self.stretches.in_need(seconds_left, pace) {
+            let candidate = self.stretched(models, stretch, most_seconds)?;
+            self.stretches.offer(stretch, candidate);
+        }
+        if let Some(candidate) = self.stretches.take_paid(seconds_left, pace) {
+            return Ok(Some(candidate));
+        }
         let mut length = self.next_length();
         if length == Length::Long && self.uses(Guidance::Budget) && self.waiting.is_none() {
             // Such a case can cost many times the last, so it waits until its length has earned the time.
@@ -137,6 +167,45 @@ impl<'a> Scheduler<'a> {
             }
             _ => self.candidate(models, length, seconds_left),
         }
+    }
+
+    /// With its estimate, which is at most `most_seconds`.
+    fn stretched(&mut self, models: &Models, stretch: Stretch, most_seconds: f64) -> Result<Option<(Candidate, f64)>> {
+        let (space, offers) = (&self.search.space, |relation| self.search.space.relations.contains(&relation));
+        let (purpose, length) = match stretch {
+            Stretch::Large => (Purpose::RealProportions(self.budget.parameters_for(most_seconds)), Length::Medium),
+            Stretch::Threads => (Purpose::ManyThreads, Length::Tiny),
+            Stretch::Far => (Purpose::LongCase, Length::Long),
+        };
+        let mut pair = None;
+        for attempt in 0..ATTEMPTS {
+            // Costly knobs are no reason to pass a model over.
+            if attempt % STRETCHES_A_MODEL == 0 {
+                let drawn = || self.turns.next(None, purpose, &mut self.random).map(twice);
+                pair = self.search.models.clone().or_else(drawn);
+            }
+            let Some(pair) = &pair else { continue };
+            let facts = models.facts(&pair[0])?;
+            let relation = match stretch {
+                Stretch::Threads if offers(Relation::Threads) => Relation::Threads,
+                Stretch::Large if offers(Relation::Kernels) && self.random.random_bool(LARGE_AUDITS) => {
+                    Relation::Kernels
+                }
+                _ => self.next_relation(length, &facts, None),
+            };
+            let wanted =
+                Constraints { models: pair, facts: &facts, relation, length, loaded: None, stretch: Some(stretch) };
+            let is_in_reach = |case: &Case| self.search.reach.as_ref().is_none_or(|reach| reach.has_case(case, &facts));
+            let Some(case) = generate::draw(space, wanted, &mut self.random).filter(is_in_reach) else { continue };
+            let has_room = case.runs().all(|run| cost::bytes(run, &facts) <= self.search.run_bytes);
+            let length = Length::of_chunk(case.chunk_tokens());
+            let candidate = Candidate { stretch: Some(stretch), ..Candidate::new(case, &facts, length) };
+            let estimate = self.budget.estimate(&candidate);
+            if has_room && estimate <= most_seconds {
+                return Ok(Some((candidate, estimate)));
+            }
+        }
+        Ok(None)
     }
 
     fn candidate(&mut self, models: &Models, length: Length, seconds_left: f64) -> Result<Option<Candidate>> {
@@ -157,19 +226,15 @@ impl<'a> Scheduler<'a> {
             };
             let loaded =
                 Some(&self.loaded).filter(|_| keeps_model && self.cases_on_current > 1 && attempt < ATTEMPTS / 2);
-            let constraints = Constraints { models: pair, facts, relation, length, loaded };
+            let constraints = Constraints { models: pair, facts, relation, length, loaded, stretch: None };
             let drawn = match parent {
                 Some(parent) => generate::vary(&self.search.space, constraints, parent, &mut self.random),
                 None => generate::draw(&self.search.space, constraints, &mut self.random),
             };
             let is_in_reach = |case: &Case| self.search.reach.as_ref().is_none_or(|reach| reach.has_case(case, facts));
             let Some(case) = drawn.filter(is_in_reach) else { continue };
-            let candidate = Candidate {
-                case,
-                facts: facts.clone(),
-                length,
-                inherited: parent.as_ref().map(|parent| parent.a.text.clone()),
-            };
+            let inherited = parent.as_ref().map(|parent| parent.a.text.clone());
+            let candidate = Candidate { inherited, ..Candidate::new(case, facts, length) };
             let seconds = self.budget.estimate(&candidate);
             if self.can_afford(&candidate, seconds, seconds_left) {
                 candidates.push(candidate);
@@ -221,10 +286,9 @@ impl<'a> Scheduler<'a> {
             true => Purpose::ShortCases,
             false => Purpose::LongCase,
         };
-        let twice = |recipe: Recipe| [recipe.clone(), recipe].map(Model::Generated);
         let pair = match &self.search.models {
             Some(models) => Some(models.clone()),
-            None if length == Length::HugeText => self.tokenizer_model()?.map(twice),
+            None if length == Length::HugeText => self.tokenizer_model().map(twice),
             None => self.turns.next(parent.as_ref().and_then(Case::recipe), purpose, &mut self.random).map(twice),
         };
         let Some(pair) = pair else { return Ok(None) };
@@ -245,8 +309,8 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    fn tokenizer_model(&mut self) -> Result<Option<Recipe>> {
-        let Some(family) = self.turns.families.first().cloned() else { return Ok(None) };
+    fn tokenizer_model(&mut self) -> Option<Recipe> {
+        let family = self.turns.first_family()?.clone();
         let pre_tokenizer = loop {
             if self.tokenizers.is_empty() || !self.uses(Guidance::Novelty) {
                 self.tokenizers = PRE_TOKENIZERS.to_vec();
@@ -258,7 +322,7 @@ impl<'a> Scheduler<'a> {
                 break name.to_owned();
             }
         };
-        Ok(Some(Recipe { pre_tokenizer, ..Recipe::new(&family, WeightType::F32, 0)? }))
+        Some(Recipe { pre_tokenizer, ..family.recipe(WeightType::F32, 0) })
     }
 
     fn next_relation(&mut self, length: Length, facts: &ModelFacts, parent: Option<&Case>) -> Relation {
@@ -319,10 +383,16 @@ impl<'a> Scheduler<'a> {
 
     /// Takes in a case that has run, and says whether it is worth keeping in a corpus.
     pub fn learn(&mut self, candidate: &Candidate, comparison: &Comparison, measured_seconds: f64) -> bool {
-        let Candidate { case, facts, length, .. } = candidate;
+        let Candidate { case, facts, length, stretch, .. } = candidate;
         let usual = self.budget.estimate(candidate);
         let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
-        self.budget.charge_case(*length, usual, seconds);
+        self.stretches.charge(*stretch, usual, seconds);
+        if stretch.is_none() {
+            self.budget.charge_case(*length, usual, seconds);
+        }
+        if let Some(recipe) = case.recipe().filter(|_| comparison.verdict != Verdict::Skipped) {
+            self.turns.note_comparison(&recipe.family);
+        }
 
         let mut is_new_coverage = false;
         for feature in features(case, facts) {
@@ -336,7 +406,8 @@ impl<'a> Scheduler<'a> {
         let highest_excess =
             self.highest_excess.entry((facts.architecture.clone(), case.relation)).or_insert(SUSPICIOUS_EXCESS);
         let is_higher = comparison.excess() > *highest_excess;
-        let keeps = (is_new_coverage || is_higher) && *length != Length::HugeText && !comparison.is_finding(case);
+        let is_affordable = *length != Length::HugeText && stretch.is_none();
+        let keeps = (is_new_coverage || is_higher) && is_affordable && !comparison.is_finding(case);
         if keeps {
             *highest_excess = highest_excess.max(comparison.excess());
         }
@@ -360,8 +431,9 @@ impl<'a> Scheduler<'a> {
         }
         let facts = exact.recipe()?.facts();
         exact.expect = self.search.space.expectation(&exact, &facts);
-        let is_worthwhile = exact != *case && self.search.space.allows(&exact, &facts);
-        is_worthwhile.then_some(Candidate { case: exact, facts, length: candidate.length, inherited: None })
+        // A model of real proportions can be too large in F32.
+        let is_worthwhile = exact != *case && facts.bytes > 0 && self.search.space.allows(&exact, &facts);
+        is_worthwhile.then(|| Candidate { facts, ..candidate.with_case(exact) })
     }
 
     /// This case's fault is known now.
@@ -390,10 +462,11 @@ impl<'a> Scheduler<'a> {
 
     /// Leaves the current model, and with `family`, all of its kind.
     pub fn give_up(&mut self, candidate: &Candidate, family: bool) {
-        self.budget.charge_turn(candidate.length, 0.25);
+        match candidate.stretch {
+            Some(stretch) => self.stretches.offer(stretch, None),
+            None => self.budget.charge_turn(candidate.length, 0.25),
+        }
         self.cases_on_current = CASES_A_MODEL;
-        self.turns
-            .families
-            .retain(|name| !family || candidate.case.recipe().is_none_or(|recipe| recipe.family != *name));
+        candidate.case.recipe().filter(|_| family).inspect(|recipe| self.turns.give_up(&recipe.family));
     }
 }

@@ -16,6 +16,8 @@ pub enum Skip {
     },
     /// A model with large activations overflows even on a plain text.
     Overflows,
+    /// A learned model fails even on a plain text, for this reason.
+    Unfit(String),
     Skipped {
         reason: String,
         is_mistake: bool,
@@ -39,6 +41,15 @@ impl Skip {
         }
         if let Some(skip) = Skip::for_lack_of_support(search, harness, case, comparison)? {
             return Ok(Some(skip));
+        }
+        if let Some(recipe) = case.recipe().filter(|_| comparison.verdict.breaks(case.expect))
+            && harness.is_unfit(case, comparison)?
+        {
+            return Ok(Some(Skip::Unfit(format!(
+                "a shape of {} fails even on a plain text: {}",
+                recipe.family,
+                cause()
+            ))));
         }
         let reason = match (comparison.verdict, &comparison.declined) {
             (Verdict::Skipped, _) if has(FailureKind::OutOfMemory) => "a worker ran out of memory".into(),
@@ -81,8 +92,8 @@ impl Skip {
             _ => return Ok(None),
         };
         let family = match case.recipe() {
-            Some(Recipe { family, .. }) => {
-                let plain = Model::Generated(Recipe::new(family, WeightType::F32, 0)?);
+            Some(recipe @ Recipe { family, .. }) => {
+                let plain = Model::Generated(recipe.family()?.recipe(WeightType::F32, 0));
                 lacks_support(&harness.plain_run(which, &plain, &case.a.side)?).then(|| family.clone())
             }
             None => Some(harness.facts(&case.a.model)?.architecture),
@@ -99,7 +110,9 @@ impl Skip {
             }
             Skip::Overflows => Error::Unusable("every generated model overflows, even on a plain text".into()),
             Skip::Skipped { reason, is_mistake: true } => Error::Input(reason.clone()),
-            Skip::Skipped { reason, .. } => Error::Unusable(format!("nothing could be compared: {reason}")),
+            Skip::Skipped { reason, .. } | Skip::Unfit(reason) => {
+                Error::Unusable(format!("nothing could be compared: {reason}"))
+            }
         }
     }
 }

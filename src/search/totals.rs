@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
+use crate::learn::LeftOut;
 use crate::result::Status;
 use crate::triage::{Event, Listed};
 
@@ -21,10 +22,14 @@ pub struct Totals {
     pub families: Counts,
     pub weights: Counts,
     pub lengths: Counts,
+    pub stretches: Counts,
     pub skipped: Counts,
     pub dropped: u64,
     /// Families that each build doesn't load.
     pub unloadable: BTreeMap<String, BTreeSet<String>>,
+    /// Architectures that no model can be made of.
+    pub left_out: BTreeMap<String, LeftOut>,
+    pub learning: Duration,
     /// Those saved by this run, and those of earlier runs that it met again.
     pub findings: Vec<Listed>,
     pub repeats: u64,
@@ -58,11 +63,15 @@ impl Totals {
                 count(&mut self.families, &record.family);
                 count(&mut self.weights, &record.weights);
                 count(&mut self.lengths, record.length);
+                record.stretch.inspect(|stretch| count(&mut self.stretches, stretch));
             }
             Event::Skipped(reason) => {
                 let fits = self.skipped.len() < MAX_REASONS || self.skipped.contains_key(&reason);
                 count(&mut self.skipped, if fits { &reason } else { "other reasons" });
             }
+            Event::OnOffer(family) => _ = self.families.entry(family).or_default(),
+            Event::LeftOut { architecture, cause } => drop(self.left_out.insert(architecture, cause)),
+            Event::Learned(time) => self.learning += time,
             Event::Dropped => self.dropped += 1,
             Event::Unloadable { family, build } => drop(self.unloadable.entry(build).or_default().insert(family)),
             Event::Busy { job, with: Some(task) } => drop(self.busy.insert(job, task)),

@@ -4,7 +4,7 @@ use super::Shrinker;
 use super::text::plain_text;
 use crate::case::{Case, Kind, Knob, Model, Relation, Route, Run, Step};
 use crate::error::Result;
-use crate::model::{Recipe, WeightType, families};
+use crate::model::{Family, Recipe, WeightType};
 
 /// To F32, to the plainest tokenizer, and to the smallest shape.
 const BOLD_MODEL_STEPS: usize = 3;
@@ -12,17 +12,14 @@ const BOLD_MODEL_STEPS: usize = 3;
 pub fn simpler_model(shrinker: &mut Shrinker) -> Result<()> {
     // The earliest family that shows the fault is what makes two findings of one bug alike.
     if let Some(recipe) = shrinker.best.recipe().cloned() {
-        let on_family = |family: &str| {
-            let defaults = [WeightType::F32, recipe.weights].map(|weights| Recipe::new(family, weights, 0));
-            let defaults = defaults
-                .into_iter()
-                .flatten()
-                .map(|default| Recipe { pre_tokenizer: recipe.pre_tokenizer.clone(), ..default });
+        let on_family = |family: Family| {
+            let defaults = [WeightType::F32, recipe.weights].map(|weights| family.recipe(weights, 0));
+            let defaults =
+                defaults.into_iter().map(|default| Recipe { pre_tokenizer: recipe.pre_tokenizer.clone(), ..default });
             // A fault that needs a certain shape would otherwise stay in whichever family it was found in.
-            defaults.chain(recipe.moved_to(family))
+            defaults.chain(recipe.moved_to(&family))
         };
-        let earlier =
-            families().into_iter().take_while(|family| *family != recipe.family).chain([recipe.family.as_str()]);
+        let earlier = Family::all_written().take_while(|family| family.name() != recipe.family).chain(recipe.family());
         // On another kind of memory, what shows may be another bug.
         let facts = recipe.facts();
         let alike = earlier.flat_map(on_family).filter(|simpler| !simpler.facts().has_memory_beyond(&facts));

@@ -41,3 +41,8 @@ pub fn are_same(one: &Path, other: &Path) -> bool {
 pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
     Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
 }
+
+/// A path by which this process can open the file again, even one without a name.
+pub fn path_of(file: &File) -> std::path::PathBuf {
+    format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into()
+}

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::library::{self, Library};
+use super::locate::Stamp;
 use super::tool::Tool;
 use super::{Capabilities, Engine, EngineChoice, Setup, Target, locate};
-use crate::case::Side;
+use crate::case::{Draw, Knob, Side};
 use crate::error::{Result, bad_input};
 use crate::result::BuildInfo;
 use crate::sys::terminal::note;
@@ -101,6 +102,11 @@ impl Build {
         self.files[1].as_deref()
     }
 
+    /// Changes when the build is compiled again.
+    pub fn edition(&self) -> Stamp {
+        self.target.stamp()
+    }
+
     /// Whether both names lead to the same files.
     pub fn is_same(&self, other: &Build) -> bool {
         self.files == other.files
@@ -116,8 +122,10 @@ impl Build {
             Some(taken) => (flags.find(|flag| !taken.contains(&flag.replace('_', "-"))))
                 .map(|flag| format!("{flag}: the llama-perplexity of {} doesn't list it", self.name)),
         };
-        let lacking =
-            side.knobs.iter().find(|(knob, value)| !capabilities.has(*knob) && knob.spec().default != Some(value));
+        // People leave such switches in their shells, and a build that doesn't read one gives the same answers.
+        let is_needed =
+            |knob: Knob, value| knob.spec().default != Some(value) && !matches!(knob.spec().draw, Draw::Switched(_));
+        let lacking = side.knobs.iter().find(|(knob, value)| !capabilities.has(*knob) && is_needed(*knob, *value));
         (refused.map(|flag| format!("unknown flag {flag}")))
             .or(lacking.map(|(knob, _)| format!("the build {} lacks {}; leave it out", self.name, knob.spelling())))
     }

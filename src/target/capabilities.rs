@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::locate::Parts;
 use crate::case::{Kind, Knob, Side, rules};
+use crate::model::WeightType;
 use crate::result::Device;
 
 #[derive(Clone, Debug)]
@@ -19,11 +20,21 @@ pub struct Capabilities {
     pub routes: bool,
     /// Whether the tensors of a run can be recorded.
     pub tracing: bool,
+    /// Empty where it doesn't tell.
+    pub architectures: Vec<String>,
+    /// Whether it tells which tensors an architecture has.
+    pub teaches: bool,
+    /// All, where it doesn't tell.
+    pub types: Vec<WeightType>,
 }
 
 impl Capabilities {
     pub fn has(&self, knob: Knob) -> bool {
         self.knobs.contains(&knob)
+    }
+
+    pub fn lacks_architecture(&self, name: &str) -> bool {
+        !self.architectures.is_empty() && !self.architectures.iter().any(|known| known == name)
     }
 
     pub fn gpus(&self) -> impl Iterator<Item = &Device> {

@@ -65,6 +65,9 @@ impl Fake {
             exact_logits: true,
             routes: true,
             tracing: true,
+            architectures: Vec::new(),
+            teaches: false,
+            types: crate::model::WeightType::ALL.to_vec(),
         };
         let fake = Fake { name: name.into(), script: Box::new(script), capabilities, setup: setup.clone() };
         Build::new(name, fake, [Some(name.into()), None], setup)

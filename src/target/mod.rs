@@ -21,8 +21,10 @@ pub use capabilities::Capabilities;
 pub use script::run_script;
 pub use setup::{EngineChoice, Models, Setup};
 
-use crate::case::Run;
-use crate::result::{Auditing, BuildInfo, Graph, KeptRows, Scores, Stop, Tokens};
+use crate::case::{Run, Side};
+use crate::model::Header;
+use crate::result::{Auditing, BuildInfo, Graph, KeptRows, Scores, Stage, Stop, Tokens};
+pub use crate::worker::protocol::WantedTensors;
 
 /// One way to reach a build: its library in a worker, its stock tool, or a fake. All jobs share it.
 pub trait Target: Send + Sync {
@@ -30,6 +32,11 @@ pub trait Target: Send + Sync {
 
     /// What a finding records of it. This may read all of the build's files.
     fn describe(&self) -> BuildInfo;
+
+    /// The dates of its files, where they tell one compile from another.
+    fn stamp(&self) -> locate::Stamp {
+        Vec::new()
+    }
 
     /// An engine for one side of one job.
     fn engine(self: Arc<Self>) -> Box<dyn Engine>;
@@ -77,6 +84,11 @@ pub trait Engine {
     /// engine can't see them.
     fn trace(&mut self, _run: &Run, _options: &RunOptions, _from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
         Ok(None)
+    }
+
+    /// The tensors of a model with this metadata, where the build [teaches](Capabilities::teaches).
+    fn wanted_tensors(&mut self, _side: &Side, _metadata: &Header) -> Result<WantedTensors, Stop> {
+        Err(Stop::unsupported(Stage::Load, "this engine can't ask for a model's tensors"))
     }
 
     fn set_timeout(&mut self, _timeout: Timeout) {}

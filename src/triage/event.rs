@@ -6,6 +6,7 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 
 use super::{Listed, Record};
+use crate::learn::LeftOut;
 
 pub enum Event {
     Compared(Box<Record>),
@@ -18,6 +19,14 @@ pub enum Event {
         family: String,
         build: String,
     },
+    /// A family that has been learned, and that the search now draws from.
+    OnOffer(String),
+    LeftOut {
+        architecture: String,
+        cause: LeftOut,
+    },
+    /// Time spent on learning.
+    Learned(Duration),
     /// What a job is doing other than searching, if anything.
     Busy {
         job: u32,

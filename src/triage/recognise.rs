@@ -143,7 +143,7 @@ impl Triage<'_> {
             return Ok(likeness > Likeness::Different
                 && family(&known.trigger).is_none_or(|it| family(&hit.trigger) == Some(it)));
         }
-        let reduced = if is_alias { Some(suspect.case().clone()) } else { reduced(suspect, known) };
+        let reduced = if is_alias { Some(suspect.case().clone()) } else { reduced(suspect, bug) };
         let Some(reduced) = reduced else { return Ok(false) };
         if !is_alias && !self.shows(&reduced, suspect)? {
             return Ok(false);
@@ -174,8 +174,8 @@ fn controls(case: &Case, known: &Signature) -> Vec<Case> {
 }
 
 /// The hit without all that the bug can do without. A fault that no longer shows there needs more, and is another.
-fn reduced(suspect: &Suspect, known: &Signature) -> Option<Case> {
-    let mut case = suspect.case().clone();
+fn reduced(suspect: &Suspect, bug: &Bug) -> Option<Case> {
+    let (mut case, known) = (suspect.case().clone(), &bug.signature);
     let differences = |case: &Case| case.a.side.knobs.differences(&case.b.side.knobs);
     // The sides' difference only brings a fault to light, if the controls can show what it needs.
     let keeps_difference = !controls(&case, known).is_empty();
@@ -187,9 +187,9 @@ fn reduced(suspect: &Suspect, known: &Signature) -> Option<Case> {
         case =
             without.filter(|without| !keeps_difference || differences(without) == differences(&case)).unwrap_or(case);
     }
-    if let Some(name) = family(&known.trigger).filter(|name| family(&suspect.conditions) != Some(name)) {
-        let recipe = case.recipe()?;
-        let moved = recipe.moved_to(name).filter(|moved| !moved.facts().has_memory_beyond(&recipe.facts()))?;
+    if family(&known.trigger).is_some_and(|name| family(&suspect.conditions) != Some(name)) {
+        let (recipe, of_bug) = (case.recipe()?, bug.finding.minimal.case.recipe()?.family().ok()?);
+        let moved = recipe.moved_to(&of_bug).filter(|moved| !moved.facts().has_memory_beyond(&recipe.facts()))?;
         case = case.with_model(&Model::Generated(moved));
     }
     Some(case)

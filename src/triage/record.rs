@@ -25,6 +25,8 @@ pub struct Record {
     pub a: String,
     pub b: String,
     pub length: &'static str,
+    /// The extreme that it goes to, if any.
+    pub stretch: Option<&'static str>,
     pub precision: Option<Precision>,
     pub kl: Option<Level>,
     pub excess: f64,
@@ -47,6 +49,7 @@ impl Record {
             a: case.a.side.to_string(),
             b: case.b.side.to_string(),
             length: if is_huge { Length::HugeText } else { Length::of_chunk(case.chunk_tokens()) }.name(),
+            stretch: None,
             precision: comparison.noise.as_ref().map(|noise| noise.precision),
             kl: comparison.difference.as_ref().map(|difference| difference.level()),
             excess: comparison.excess(),

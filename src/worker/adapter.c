@@ -8,6 +8,9 @@
 
 #include "ggml-backend.h"
 #include "llama.h"
+#ifdef HAS_llama_model_init_from_user
+#include "gguf.h"
+#endif
 
 #define MAX_ITEMS 4096
 #define IS(name) (strcmp(key, name) == 0)
@@ -328,6 +331,31 @@ static const char *version(void) {
 
 static bool load_model(const char *path) { return (model = llama_model_load_from_file(path, model_params)) != NULL; }
 
+/* llama.h has no list of architectures. This is `llm_arch_name`, which C++ exports under this spelling. */
+const char *_Z13llm_arch_name8llm_arch(int) __attribute__((weak));
+
+static const char *architecture_name(int32_t index) { return _Z13llm_arch_name8llm_arch ? _Z13llm_arch_name8llm_arch(index) : NULL; }
+
+static const char *type_name(int32_t type) { return type < GGML_TYPE_COUNT ? ggml_type_name(type) : NULL; }
+
+enum lesson { CANNOT_TEACH, REFUSED, NOT_CAUSAL, TAUGHT };
+
+/* Shows each tensor that the loader wants for the metadata in a file. Without a file, it says whether it could. */
+static int32_t list_tensors(const char *path, void (*show)(struct ggml_tensor *, void *), void *state) {
+#ifdef HAS_llama_model_init_from_user
+    struct gguf_context *keys = path ? gguf_init_from_file(path, (struct gguf_init_params){.no_alloc = true}) : NULL;
+    if (!keys) return REFUSED;
+    struct llama_model *virtual = llama_model_init_from_user(keys, show, state, model_params);
+    enum lesson lesson = !virtual ? REFUSED : llama_model_has_encoder(virtual) || llama_model_is_diffusion(virtual) ? NOT_CAUSAL : TAUGHT;
+    if (virtual) llama_model_free(virtual);
+    gguf_free(keys);
+    return lesson;
+#else
+    (void)path, (void)show, (void)state;
+    return CANNOT_TEACH;
+#endif
+}
+
 static const struct llama_vocab *vocab(void) { return llama_model_get_vocab(model); }
 static int32_t vocabulary_size(void) { return llama_vocab_n_tokens(vocab()); }
 static int32_t added_bos(void) { return llama_vocab_get_add_bos(vocab()) ? llama_vocab_bos(vocab()) : -1; }
@@ -398,7 +426,8 @@ static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get
     X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
     X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
     X(remove_from) X(copy) X(save) X(restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)        \
-    X(ggml_backend_tensor_get) X(ggml_backend_tensor_set) X(compute_on_cpu) X(has_memory) X(version)
+    X(ggml_backend_tensor_get) X(ggml_backend_tensor_set) X(compute_on_cpu) X(has_memory) X(version)                  \
+    X(architecture_name) X(type_name) X(list_tensors)
 #define FIELD(name) __typeof__(name) *name##_;
 #define ADDRESS(name) name,
 

@@ -11,7 +11,7 @@ use crate::result::Checked;
 pub fn array<'a>(tensor: &TensorRef, read: impl Fn(usize, usize) -> Cow<'a, [u8]> + 'a) -> Option<Array<'a>> {
     let stored_as = TensorType::named(tensor.element_type).filter(|it| Array::is_readable(*it))?;
     let dequantize = tensor.dequantizer(stored_as);
-    (!tensor.shape.contains(&0) && (stored_as.block == 1 || dequantize.is_some())).then(|| Array {
+    (!tensor.shape.contains(&0) && (!stored_as.is_coded() || dequantize.is_some())).then(|| Array {
         stored_as,
         shape: tensor.shape.map(|length| length as usize),
         strides: tensor.strides,

@@ -6,10 +6,13 @@ use std::time::{Duration, Instant};
 
 use super::feed::{Entry, Llama};
 use super::outbox;
-use super::protocol::{LibraryPaths, Settings};
+use super::protocol::{LibraryPaths, Settings, WantedTensors};
 use super::tensor::{RawTensor, TensorRef};
 use crate::result::Device;
 use crate::sys::{libraries, own_process};
+
+/// Of architectures, or of types.
+const MOST_NAMES: i32 = 1024;
 
 #[repr(C)]
 struct RawDevice {
@@ -59,6 +62,22 @@ pub struct Table {
     pub compute_on_cpu: unsafe extern "C" fn(*const c_void, *const *const u8, *mut u8) -> bool,
     has_memory: unsafe extern "C" fn() -> bool,
     version: unsafe extern "C" fn() -> *const c_char,
+    architecture_name: unsafe extern "C" fn(i32) -> *const c_char,
+    type_name: unsafe extern "C" fn(i32) -> *const c_char,
+    list_tensors: unsafe extern "C" fn(*const c_char, Option<ShowTensor>, *mut c_void) -> Lesson,
+}
+
+type ShowTensor = unsafe extern "C" fn(*const c_void, *mut c_void);
+
+/// Mirrors `enum lesson` in adapter.c, which alone makes its values.
+#[repr(i32)]
+#[derive(PartialEq)]
+#[allow(dead_code)]
+pub enum Lesson {
+    CannotTeach,
+    Refused,
+    NotCausal,
+    Taught,
 }
 
 /// The process's one llama.cpp. The parent asks for a model before anything that needs one, and likewise a context;
@@ -135,6 +154,34 @@ impl Adapter {
     /// As far as the library tells it.
     pub fn version(&self) -> String {
         unsafe { owned((self.table.version)()) }.unwrap_or_default().replace(", commit unknown", "")
+    }
+
+    /// The list ends with a word for the unknown one.
+    pub fn architectures(&self) -> Vec<String> {
+        let names = (0..MOST_NAMES).map_while(|index| unsafe { owned((self.table.architecture_name)(index)) });
+        names.take_while(|name| !name.contains("unknown")).collect()
+    }
+
+    pub fn types(&self) -> Vec<String> {
+        (0..MOST_NAMES).filter_map(|index| unsafe { owned((self.table.type_name)(index)) }).collect()
+    }
+
+    pub fn teaches(&self) -> bool {
+        unsafe { (self.table.list_tensors)(std::ptr::null(), None, std::ptr::null_mut()) != Lesson::CannotTeach }
+    }
+
+    /// The tensors that the loader wants for the metadata in this file.
+    pub fn list_tensors(&mut self, metadata: &Path) -> (Lesson, WantedTensors) {
+        type State<'a> = (&'a Table, WantedTensors);
+        unsafe extern "C" fn show(tensor: *const c_void, state: *mut c_void) {
+            let (table, tensors) = unsafe { &mut *state.cast::<State>() };
+            let tensor = unsafe { TensorRef::at(table, tensor) };
+            tensors.extend(tensor.map(|it| (it.name.to_owned(), it.shape.map(|length| length as u64))));
+        }
+        let (mut state, path): (State, _) =
+            ((self.table, Default::default()), c_string(metadata.as_os_str().as_encoded_bytes()));
+        // SAFETY: llama.cpp calls back on this thread, and only during this call.
+        (unsafe { (self.table.list_tensors)(path.as_ptr(), Some(show), (&raw mut state).cast()) }, state.1)
     }
 
     pub fn has_memory(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What a worker is asked and what it answers. Each side first sends a line that names its version of the protocol, and
 //! then postcard messages, each after its length. Nothing in them depends on a machine's byte order.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read, Write};
 use std::path::PathBuf;
 
@@ -11,7 +12,7 @@ use crate::case::{Batching, Route};
 use crate::result::{Audit, Auditing, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;
@@ -20,6 +21,9 @@ const MAX_MESSAGE_BYTES: u64 = 1 << 30;
 
 /// Keys and values for the adapter's `set`.
 pub type Settings = Vec<(String, String)>;
+
+/// The lengths of each tensor, by its name.
+pub type WantedTensors = BTreeMap<String, [u64; 4]>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -34,6 +38,11 @@ pub enum Request {
     Load {
         path: PathBuf,
         settings: Settings,
+    },
+    /// Frees the model, and asks which tensors one with this header would have.
+    ListTensors {
+        #[serde(with = "serde_bytes")]
+        header: Vec<u8>,
     },
     Vocabulary,
     Tokenize {
@@ -83,6 +92,7 @@ pub enum Response {
         #[serde(with = "serde_bytes")]
         logits: Vec<u8>,
     },
+    Tensors(WantedTensors),
     Vocabulary(Vec<Vec<u8>>),
     Tokens(Vec<i32>),
     Scored {
@@ -102,6 +112,10 @@ pub struct Description {
     pub devices: Vec<Device>,
     /// Names of the knobs, other than switches, that the build has.
     pub knobs: Vec<String>,
+    pub architectures: Vec<String>,
+    /// Whether it answers `ListTensors`.
+    pub teaches: bool,
+    pub types: Vec<String>,
     pub max_sequences: u32,
     pub system: String,
     pub version: String,

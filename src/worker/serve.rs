@@ -1,10 +1,10 @@
 //! The worker process: it holds a model, reads requests on standard input, and answers on standard output.
 
-use std::io;
+use std::io::{self, Seek, Write};
 use std::path::PathBuf;
 
 use super::auditor::Auditor;
-use super::binding::Adapter;
+use super::binding::{Adapter, Lesson};
 use super::feed::{Llama, evaluate};
 use super::fusion::Unfused;
 use super::observed::Observed;
@@ -15,7 +15,7 @@ use super::weight_file::WeightFile;
 use crate::case::{Batching, Knob, Route};
 use crate::model::NOT_CAUSAL;
 use crate::result::{Auditing, KeptRows, RowScore, little_endian};
-use crate::sys::{libraries, own_process};
+use crate::sys::{files, libraries, own_process};
 
 pub const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
 
@@ -67,6 +67,9 @@ impl Worker {
                 knobs: (Knob::ALL.iter().map(|knob| knob.spec().name.to_owned()))
                     .filter(|name| adapter.has_setting(name))
                     .collect(),
+                architectures: adapter.architectures(),
+                teaches: adapter.teaches(),
+                types: adapter.types(),
                 max_sequences: adapter.max_sequences(),
                 system: adapter.system_info(),
                 version: adapter.version(),
@@ -82,6 +85,9 @@ impl Worker {
                     Response::Done
                 }
             },
+            Request::ListTensors { header } => {
+                self.list_tensors(&header).unwrap_or_else(|error| Response::Unsupported(error.to_string()))
+            }
             Request::Vocabulary => {
                 Response::Vocabulary((0..adapter.vocabulary_size()).map(|token| adapter.piece(token)).collect())
             }
@@ -99,6 +105,18 @@ impl Worker {
             },
             Request::Evaluate { batching, route, keep, observing } => self.evaluate(batching, &route, &keep, observing),
         }
+    }
+
+    fn list_tensors(&mut self, header: &[u8]) -> io::Result<Response> {
+        // It has no name, so that an abort leaves nothing behind.
+        let mut file = tempfile::tempfile()?;
+        file.write_all(header).and_then(|()| file.rewind())?;
+        self.adapter.prepare_model(&vec![("device".into(), "none".into())]).map_err(io::Error::other)?;
+        Ok(match self.adapter.list_tensors(&files::path_of(&file)) {
+            (Lesson::Taught, tensors) => Response::Tensors(tensors),
+            (Lesson::NotCausal, _) => Response::Unsupported(format!("the model {NOT_CAUSAL}")),
+            (Lesson::Refused | Lesson::CannotTeach, _) => Response::Refused("llama.cpp gave up".into()),
+        })
     }
 
     fn evaluate(

@@ -10,7 +10,7 @@ use crate::model::{Header, ModelFacts, TensorType, Twin, Value, WeightType};
 
 fn write(path: &Path, mut header: Header) {
     header.lay_out();
-    fs::write(path, Weights::new(&header, 0, false).to_gguf().unwrap()).unwrap();
+    fs::write(path, Weights::new(&header).to_gguf().unwrap()).unwrap();
 }
 
 fn complaint(path: &Path) -> String {

@@ -6,11 +6,11 @@ use sha2::{Digest, Sha256};
 
 use super::{llama, recipe};
 use crate::model::Dimension::*;
-use crate::model::{Header, ModelFacts, PRE_TOKENIZERS, Recipe, WeightType, families};
+use crate::model::{Family, Header, ModelFacts, PRE_TOKENIZERS, Recipe, WeightType, families};
 
 fn drawn(count: usize) -> Vec<Recipe> {
     let mut rng = ChaCha8Rng::seed_from_u64(1);
-    families().iter().cycle().take(count).map(|family| Recipe::draw(family, &mut rng)).collect()
+    families().iter().cycle().take(count).map(|family| Family::written(family).unwrap().draw(&mut rng)).collect()
 }
 
 /// Saved findings hold recipes. If these bytes must change, `Recipe::VERSION` changes with them.
@@ -35,7 +35,7 @@ fn every_family_gives_frozen_bytes_in_all_types() {
     ];
     let digest = |family| {
         let mut hash = Sha256::new();
-        for (index, weights) in WeightType::ALL.iter().enumerate() {
+        for (index, weights) in WeightType::ALL[..=WeightType::MXFP4 as usize].iter().enumerate() {
             let pre_tokenizer = PRE_TOKENIZERS[index % PRE_TOKENIZERS.len()].to_owned();
             let recipe = Recipe { pre_tokenizer, large_activations: index == 1, ..recipe(family, *weights, &[]) };
             hash.update(recipe.to_gguf().unwrap());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::case::{Case, Draw, Knob, Knobs, Model, Relation, Run, Step, rules};
-use crate::model::{WeightType, families};
+use crate::model::{Family, WeightType, families};
 
 /// The shrinker gets most faults down to a few tokens.
 const FEW_TOKENS: u32 = 32;
@@ -18,6 +18,8 @@ pub enum Condition {
     /// `f16`, `bf16` or `quantized`.
     Weights(&'static str),
     LargeActivations,
+    /// One of a recipe's.
+    ModelOption(String),
     /// `bf16` or `quantized`.
     Cache(&'static str),
     CacheCall(&'static str),
@@ -58,8 +60,9 @@ impl Condition {
     pub fn removed_from(&self, case: &Case) -> Option<Case> {
         let on_model = |recipe| Some(case.with_model(&Model::Generated(recipe)));
         match self {
-            Condition::Family(_) => on_model(case.recipe()?.moved_to(families()[0])?),
+            Condition::Family(_) => on_model(case.recipe()?.moved_to(&Family::written(families()[0]).ok()?)?),
             Condition::Weights(_) => on_model(case.recipe()?.with_weights(WeightType::F32)),
+            Condition::ModelOption(option) => on_model(case.recipe()?.without(option)),
             Condition::Cache(_) => Some(case.with_knob(Knob::CacheK, None).with_knob(Knob::CacheV, None)),
             Condition::CacheCall(_) => Some(case.edited(|run| run.route = run.route.reference())),
             Condition::Setting(knob, _) => Some(case.with_knob(*knob, knob.simplest())),
@@ -91,12 +94,13 @@ fn of_model(model: &Model) -> Vec<Condition> {
         Model::Generated(recipe) => {
             let weights = match recipe.weights {
                 WeightType::F32 => None,
-                weights if weights.tensor_type().block > 1 => Some("quantized"),
+                weights if weights.tensor_type().is_coded() => Some("quantized"),
                 weights => Some(weights.name()),
             };
             let family = (recipe.family != families()[0]).then(|| Condition::Family(recipe.family.clone()));
             let large = recipe.large_activations.then_some(Condition::LargeActivations);
-            [family, weights.map(Condition::Weights), large].into_iter().flatten().collect()
+            let options = recipe.options.iter().cloned().map(Condition::ModelOption);
+            [family, weights.map(Condition::Weights), large].into_iter().flatten().chain(options).collect()
         }
     }
 }
@@ -142,6 +146,7 @@ impl fmt::Display for Condition {
             Condition::Family(name) | Condition::UsersModel(name) => f.write_str(name),
             Condition::Weights(kind) => write!(f, "{kind} weights"),
             Condition::LargeActivations => f.write_str("large activations"),
+            Condition::ModelOption(option) => f.write_str(&option.replace('_', " ")),
             Condition::Cache(kind) => write!(f, "a {kind} cache"),
             Condition::CacheCall(call) => f.write_str(call),
             Condition::Contrast(change) if change.is_empty() => f.write_str("equal flags"),

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use super::Campaign;
 use crate::case::Relation;
-use crate::model::families;
+use crate::model::{Family, families};
 
 #[test]
 fn a_search_covers_every_relation_and_family_and_finds_nothing_on_a_healthy_build() {
     for seed in 1..=3 {
         let mut campaign = Campaign::healthy();
-        campaign.search.families = families().into_iter().map(String::from).collect();
+        campaign.search.families = Family::all_written().collect();
         (campaign.search.runs, campaign.options.seed) = (Some(600), seed);
         let totals = campaign.run().totals;
         let offered = campaign.search.space.relations.len();

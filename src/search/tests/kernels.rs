@@ -107,8 +107,11 @@ fn an_aimed_search_runs_only_the_types_and_dimensions_that_it_was_given() {
     let mut campaign = Campaign::new(strays).against_base(|_| None);
     assert_eq!(campaign.run().totals.count(Status::New), 1);
     campaign = Campaign::new(strays).against_base(|_| None);
-    campaign.search.aim =
-        Aim { types: vec![WeightType::Q8_0, WeightType::F16], shape: [(Dimension::Width, 96)].into() };
+    campaign.search.aim = Aim {
+        are_types_named: true,
+        types: vec![WeightType::Q8_0, WeightType::F16],
+        shape: [(Dimension::Width, 96)].into(),
+    };
     let totals = campaign.run().totals;
     assert!(totals.findings.is_empty() && totals.weights.len() == 2, "{:?}", totals.weights);
 }

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use super::{Guidance, Search, Totals, fuzz};
 use crate::case::{Relation, Side};
 use crate::generate::{Space, Testbed};
+use crate::model::Family;
 use crate::result::{Finding, Verdict};
 use crate::store::Findings;
 use crate::target::fake::{Fake, Fault, Request};
@@ -47,7 +48,9 @@ impl Campaign {
         let search = Search {
             space: Space::new(sides.clone(), None, &Testbed::of(&builds, 2), 64, None),
             models: None,
-            families: vec!["llama".into()],
+            families: vec![Family::written("llama").unwrap()],
+            catalog: None,
+            run_bytes: 1 << 30,
             aim: Default::default(),
             reach: None,
             are_models_named: false,
@@ -79,7 +82,7 @@ impl Campaign {
     }
 
     fn with_families(mut self, families: &[&str]) -> Campaign {
-        self.search.families = families.iter().map(|family| family.to_string()).collect();
+        self.search.families = families.iter().map(|family| Family::written(family).unwrap()).collect();
         self
     }
 

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::Library;
 use super::worker::Worker;
-use crate::case::{Kind, Knob, Run, Scope, cost};
-use crate::result::{Graph, KeptRows, Logits, Scores, Stage, Stop, Tokens};
+use crate::case::{Kind, Knob, Run, Scope, Side, cost};
+use crate::model::Header;
+use crate::result::{FailureKind, Graph, KeptRows, Logits, Scores, Stage, Stop, Tokens};
 use crate::target::watch::{Allowance, Watch};
 use crate::target::{Engine, RunOptions, Timeout, Vocabulary};
-use crate::worker::protocol::{Observing, Request, Response, Settings};
+use crate::worker::protocol::{Observing, Request, Response, Settings, WantedTensors};
 
 /// Most switches are read once a process, so each set of them needs a worker of its own.
 const MAX_WORKERS: usize = 5;
@@ -87,7 +88,7 @@ impl LibraryEngine {
         self.ask_watching(request, stage, self.watch(stage, usual_seconds), None)
     }
 
-    /// Asks the current worker. After any failure its state is unknown, so it is replaced.
+    /// Asks the current worker. After a failure its state is unknown, so it is replaced, unless it only refused a model.
     fn ask_watching(
         &mut self,
         request: &Request,
@@ -96,30 +97,38 @@ impl LibraryEngine {
         logits: Option<&mut Logits>,
     ) -> Result<Response, Stop> {
         let response = self.workers[0].ask(request, stage, watch, logits);
-        if response.is_err() {
-            self.workers.remove(0);
+        match &response {
+            Err(Stop::Failed(it)) if (it.stage, it.kind) == (Stage::Load, FailureKind::Refused) => {
+                self.workers[0].model = None
+            }
+            Err(_) => drop(self.workers.remove(0)),
+            Ok(_) => {}
         }
         response
     }
 
     /// Brings a worker with the run's environment and model to the front.
     fn load(&mut self, run: &Run) -> Result<(), Stop> {
-        let environment = run.side.environment();
-        let setup = self.library.launcher.setup.clone();
-        let models = &setup.models;
-        match self.workers.iter().position(|worker| worker.environment == environment) {
-            Some(index) => self.workers[..=index].rotate_right(1),
-            None => self.add_worker(environment, models.facts(&run.model)?.bytes < SMALL_MODEL_BYTES)?,
-        }
+        let bytes = self.library.launcher.setup.models.facts(&run.model)?.bytes;
+        self.bring_worker(&run.side, bytes < SMALL_MODEL_BYTES)?;
         let settings = settings(run, Scope::Model);
         if self.workers[0].model.as_ref().is_some_and(|loaded| loaded.0 == run.model && loaded.1 == settings) {
             return Ok(());
         }
         let request = Request::Load { path: self.library.launcher.deliver(&run.model)?, settings: settings.clone() };
-        self.ask(&request, Stage::Load, models.facts(&run.model)?.bytes as f64 * 1e-9)?;
+        self.ask(&request, Stage::Load, bytes as f64 * 1e-9)?;
         let worker = &mut self.workers[0];
         worker.model = Some((run.model.clone(), settings));
         (worker.vocabulary, worker.tokenized, worker.context) = (None, None, None);
+        Ok(())
+    }
+
+    fn bring_worker(&mut self, side: &Side, is_small: bool) -> Result<(), Stop> {
+        let environment = side.environment();
+        match self.workers.iter().position(|worker| worker.environment == environment) {
+            Some(index) => self.workers[..=index].rotate_right(1),
+            None => self.add_worker(environment, is_small)?,
+        }
         Ok(())
     }
 
@@ -232,6 +241,15 @@ impl Engine for LibraryEngine {
     fn trace(&mut self, run: &Run, options: &RunOptions, from: u32) -> Result<Option<(Scores, Graph)>, Stop> {
         let (scores, graph) = self.run_in_order(run, options, Tracing::On(Observing::TraceFrom(from)))?;
         Ok(graph.map(|graph| (scores, graph)))
+    }
+
+    fn wanted_tensors(&mut self, side: &Side, metadata: &Header) -> Result<WantedTensors, Stop> {
+        self.bring_worker(side, true)?;
+        self.workers[0].model = None;
+        match self.ask(&Request::ListTensors { header: metadata.encode() }, Stage::Load, 0.01)? {
+            Response::Tensors(tensors) => Ok(tensors),
+            _ => Err(self.workers.remove(0).garbled(Stage::Load)),
+        }
     }
 
     fn set_timeout(&mut self, timeout: Timeout) {

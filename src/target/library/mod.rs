@@ -15,7 +15,7 @@ use launcher::Launcher;
 use worker::Worker;
 
 use super::capabilities::switches;
-use super::locate::Parts;
+use super::locate::{Parts, Stamp};
 use super::watch::Watch;
 use super::{Build, Capabilities, Engine, Setup, Target};
 use crate::case::Knob;
@@ -52,7 +52,8 @@ impl Library {
     }
 
     fn through(launcher: Launcher, environment: &BTreeMap<String, String>) -> Result<Library> {
-        let Description { devices, knobs, max_sequences, system, version } = ask_what_it_has(&launcher, environment)?;
+        let Description { devices, knobs, architectures, teaches, types, max_sequences, system, version } =
+            ask_what_it_has(&launcher, environment)?;
         let knobs = knobs.iter().filter_map(|name| Knob::named(name)).chain([Knob::Chunks]);
         let capabilities = Capabilities {
             knobs: knobs.chain(switches(&devices, launcher.parts())).collect(),
@@ -62,6 +63,9 @@ impl Library {
             exact_logits: true,
             routes: true,
             tracing: true,
+            architectures,
+            teaches,
+            types: types.iter().filter_map(|name| name.parse().ok()).collect(),
         };
         Ok(Library { launcher, capabilities, system, version, slowness: Mutex::default() })
     }
@@ -106,6 +110,10 @@ impl Target for Library {
             devices: self.capabilities.devices.clone(),
             system: self.system.clone(),
         }
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.launcher.parts().map(Parts::stamp).unwrap_or_default()
     }
 
     fn engine(self: Arc<Self>) -> Box<dyn Engine> {

@@ -67,6 +67,9 @@ impl Tool {
                 exact_logits: false,
                 routes: false,
                 tracing: false,
+                architectures: Vec::new(),
+                teaches: false,
+                types: crate::model::WeightType::ALL.to_vec(),
             },
             setup: setup.clone(),
             tokens: TokenCache::new(),
@@ -194,6 +197,10 @@ impl Tool {
 impl Target for Tool {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.stamp.clone()
     }
 
     fn describe(&self) -> BuildInfo {

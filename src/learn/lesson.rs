@@ -1,0 +1,229 @@
+//! Learns one architecture: its keys, a structure that runs, which sizes are free, its tensors, its gains and its options.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::draft::Draft;
+use super::fit::{self, Formulas};
+use super::keys::LOOSENINGS;
+use super::options::{self, is_scale};
+use super::probe::{Answer, Liveliness, Miss, Probe, recipe_of, unless_failed};
+use crate::model::Dimension::{self, *};
+use crate::model::{Blueprint, Recipe, Shape, Tensor, dimensions_in};
+use crate::result::Graph;
+
+/// Each dimension's default, and a value at which no two sizes agree by chance.
+const SIZES: [(Dimension, u32, u32); 20] = [
+    (Layers, 4, 4),
+    (Width, 64, 160),
+    (FeedForward, 64, 96),
+    (Experts, 4, 5),
+    (ExpertsUsed, 2, 3),
+    (KvHeads, 2, 2),
+    (HeadsPerKvHead, 2, 3),
+    (HeadSize, 32, 32),
+    (Window, 16, 7),
+    (LatentRank, 32, 64),
+    (RopeSize, 32, 32),
+    (SsmGroups, 1, 2),
+    (SsmHeadsPerGroup, 2, 2),
+    (SsmHeadSize, 64, 64),
+    (SsmState, 16, 16),
+    (ConvKernel, 4, 3),
+    (WkvHeadSize, 64, 64),
+    (LowRank, 32, 32),
+    (SparseCells, 64, 4),
+    (Vocabulary, 320, 301),
+];
+/// Most patterns of layers repeat within the first number.
+const LAYER_COUNTS: [u32; 2] = [4, 6];
+/// A model of one layer would lack one of the kinds of layer that many architectures need.
+const FEWEST_LAYERS: u32 = 2;
+/// These matter although no tensor follows them.
+const SHAPELESS: [Dimension; 4] = [Layers, ExpertsUsed, Window, SparseCells];
+const LOGIT_DEVIATION: f64 = 2.0;
+/// Earlier tokens should move the logits by the first share, and a model is dead below the second.
+const GOOD_MEMORY: f64 = 0.25;
+const LEAST_MEMORY: f64 = 0.002;
+const TUNINGS: usize = 5;
+
+fn shape(layers: u32, is_odd: bool) -> Shape {
+    let sizes = SIZES.map(|(dimension, default, odd)| (dimension, if is_odd { odd } else { default }));
+    sizes.into_iter().chain([(Layers, layers)]).collect()
+}
+
+pub struct Lesson<'a> {
+    probe: &'a mut Probe,
+    pub draft: Draft,
+    /// The roles of the scales that the loader insists on.
+    needed_scales: BTreeSet<String>,
+}
+
+impl Lesson<'_> {
+    pub fn new(probe: &mut Probe, draft: Draft) -> Lesson<'_> {
+        Lesson { probe, draft, needed_scales: BTreeSet::new() }
+    }
+
+    pub fn learn(&mut self) -> Answer<Blueprint> {
+        let layers = self.find_structure()?;
+        for (condition, entries) in LOOSENINGS {
+            let mut looser = self.draft.clone();
+            looser.loosened.extend(*entries);
+            if self.draft.is(*condition) && unless_failed(self.try_draft(&mut looser, &shape(layers, true)))?.is_some()
+            {
+                self.draft = looser;
+            }
+        }
+        let (mut blueprint, scales) = self.fit(layers)?;
+        blueprint.matrices = matrices(&self.probe.graph(recipe_of(&blueprint))?);
+        self.lower_layers(&mut blueprint)?;
+        self.tune(&mut blueprint)?;
+        for (option, variation) in
+            options::candidates(&blueprint.tensors, &scales).into_iter().chain(self.draft.variations())
+        {
+            let trial = Blueprint { options: [(option.clone(), variation.clone())].into(), ..blueprint.clone() };
+            let recipe = Recipe { options: [option.clone()].into(), ..recipe_of(&trial) };
+            if Blueprint::is_name(&option) && unless_failed(self.run_alive(recipe))?.is_some() {
+                let added = variation.adds.keys().filter(|name| name.ends_with(".weight"));
+                blueprint.matrices.extend(added.map(|name| Tensor::role_of(name).to_owned()));
+                blueprint.options.insert(option, variation);
+            }
+        }
+        Ok(blueprint)
+    }
+
+    /// Makes the draft one that runs, and gives its number of layers. Where none does, the likeliest says why.
+    fn find_structure(&mut self) -> Answer<u32> {
+        unless_failed(self.probe.tensors_of_draft(&mut self.draft, &shape(LAYER_COUNTS[0], false)))?;
+        let mut structures = self.draft.structures();
+        let mut first_miss = None;
+        // The structures come first as they are, which shows them the keys that only they read.
+        for (layers, varies_keys) in [(LAYER_COUNTS[0], false), (LAYER_COUNTS[0], true), (LAYER_COUNTS[1], false)] {
+            for structure in &mut structures {
+                for mut draft in if varies_keys { structure.alternatives() } else { vec![structure.clone()] } {
+                    match self.try_draft(&mut draft, &shape(layers, false)) {
+                        Ok(_) => {
+                            self.draft = draft;
+                            return Ok(layers);
+                        }
+                        Err(Miss::Failed(cause)) => _ = first_miss.get_or_insert((cause, draft.clone())),
+                        Err(miss) => return Err(miss),
+                    }
+                    if !varies_keys {
+                        *structure = draft;
+                    }
+                }
+            }
+        }
+        let (cause, draft) = first_miss.unwrap_or_default();
+        self.draft = draft;
+        Err(Miss::Failed(cause))
+    }
+
+    fn try_draft(&mut self, draft: &mut Draft, shape: &Shape) -> Answer<Liveliness> {
+        let wanted = fit::constant(&self.probe.tensors_of_draft(draft, shape)?);
+        if draft.has_experts && !wanted.keys().any(|name| name.contains("_exps")) {
+            return Err(Miss::Failed("it has no experts".into()));
+        }
+        loop {
+            let (tensors, scales) = self.without_scales(wanted.clone());
+            let answer = self.run_alive(recipe_of(&Blueprint { tensors, ..draft.blueprint(shape) }));
+            let Err(Miss::Failed(complaint)) = &answer else { return answer };
+            let Some(missed) = scales.keys().find(|name| complaint.contains(&format!("'{name}'"))) else {
+                return answer;
+            };
+            self.needed_scales.insert(Tensor::role_of(missed).to_owned());
+        }
+    }
+
+    fn without_scales(&self, tensors: Formulas) -> (Formulas, Formulas) {
+        tensors.into_iter().partition(|(name, _)| !is_scale(name) || self.needed_scales.contains(Tensor::role_of(name)))
+    }
+
+    fn run_alive(&mut self, recipe: Recipe) -> Answer<Liveliness> {
+        let liveliness = self.probe.run(recipe)?;
+        if liveliness.memory < LEAST_MEMORY {
+            return Err(Miss::Failed("earlier tokens don't move its logits".into()));
+        }
+        Ok(liveliness)
+    }
+
+    /// With the scales that it isn't given.
+    fn fit(&mut self, layers: u32) -> Answer<(Blueprint, Formulas)> {
+        let mut blueprint = self.draft.blueprint(&shape(layers, false));
+        let base = blueprint.shape.clone();
+        let free = Vec::from_iter(base.keys().copied().filter(|dimension| *dimension != Layers));
+        let plain = self.probe.tensors(&blueprint, &base, Vec::new())?;
+        let formulas =
+            fit::fit(&base, &plain, &free, |shape| unless_failed(self.probe.tensors(&blueprint, shape, Vec::new())))?;
+        let formulas = formulas.ok_or_else(|| Miss::Failed("its tensors follow no formula".into()))?;
+        let followed = fit::followed(&formulas);
+        // What has no effect, or can't change, becomes a number.
+        for (dimension, value) in base.iter().filter(|(it, _)| !followed.contains(it) && !SHAPELESS.contains(it)) {
+            blueprint.settings.values_mut().for_each(|setting| *setting = with_number(setting, *dimension, *value));
+            blueprint.shape.remove(dimension);
+        }
+        blueprint.shape.insert(Vocabulary, base[&Vocabulary]);
+        let (tensors, scales) = self.without_scales(formulas);
+        Ok((Blueprint { tensors, ..blueprint }, scales))
+    }
+
+    /// To the fewest that hold each kind of tensor, and run.
+    fn lower_layers(&mut self, blueprint: &mut Blueprint) -> Answer<()> {
+        let mut first_layers = BTreeMap::new();
+        for name in blueprint.tensors.keys() {
+            first_layers.entry(Tensor::role_of(name)).or_insert(Tensor::layer_of(name).unwrap_or(0) as u32);
+        }
+        let fewest = first_layers.into_values().map(|layer| layer + 1).fold(FEWEST_LAYERS, u32::max);
+        for layers in (fewest..blueprint.shape[&Layers]).rev() {
+            let mut fewer = blueprint.clone();
+            fewer.shape.insert(Layers, layers);
+            if unless_failed(self.run_alive(recipe_of(&fewer)))?.is_none() {
+                break;
+            }
+            *blueprint = fewer;
+        }
+        Ok(())
+    }
+
+    /// Some architectures scale their embeddings until no layer matters, or their logits until they are flat or wild.
+    fn tune(&mut self, blueprint: &mut Blueprint) -> Answer<()> {
+        let mut best = self.probe.run(recipe_of(blueprint))?;
+        for _ in 0..TUNINGS {
+            let mut tuned = blueprint.clone();
+            let octaves_off = (best.deviation / LOGIT_DEVIATION).log2().round().clamp(-8.0, 8.0) as i8;
+            match octaves_off {
+                0 if best.memory >= GOOD_MEMORY => break,
+                0 => tuned.gains.embeddings -= 2,
+                _ => tuned.gains.logits -= octaves_off,
+            }
+            let is_better = |new: &Liveliness| octaves_off != 0 || new.memory > 1.5 * best.memory;
+            let Some(new) = unless_failed(self.probe.run(recipe_of(&tuned)))?.filter(is_better) else { break };
+            (*blueprint, best) = (tuned, new);
+        }
+        Ok(())
+    }
+}
+
+fn with_number(setting: &str, dimension: Dimension, value: u32) -> String {
+    let pieces = setting.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let replaced = |piece: &str| match dimensions_in(piece).eq([dimension]) {
+        true => piece.replace(dimension.name(), &value.to_string()),
+        false => piece.to_owned(),
+    };
+    pieces.map(replaced).collect()
+}
+
+/// The roles of the weights that are only ever multiplied or looked up whole, which any type can be. Real models keep
+/// their routers in F32.
+fn matrices(graph: &Graph) -> BTreeSet<String> {
+    let mut is_matrix = BTreeMap::<&str, bool>::new();
+    for node in graph.nodes.values() {
+        let takes_any_type = matches!(node.operation.as_str(), "MUL_MAT" | "MUL_MAT_ID" | "GET_ROWS");
+        for (place, argument) in node.arguments.iter().enumerate() {
+            let Some(role) = argument.weight.as_deref().map(Tensor::role_of) else { continue };
+            let fits = takes_any_type && place == 0 && argument.shape[1] > 1 && !role.starts_with("ffn_gate_inp");
+            *is_matrix.entry(role).or_insert(true) &= fits && role.ends_with(".weight");
+        }
+    }
+    is_matrix.into_iter().filter(|(_, is_matrix)| *is_matrix).map(|(role, _)| role.to_owned()).collect()
+}

@@ -1,0 +1,129 @@
+//! The families that the jobs learn while they search, and how much of the time each deserves.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rand::Rng;
+use rand::seq::{IndexedRandom, SliceRandom};
+
+use crate::error::Result;
+use crate::learn::{LeftOut, Operations, Pupil, Teacher};
+use crate::model::{Family, Tensor, WeightType};
+
+/// A family that the base lacks, or has another graph for, weighs this many times as much.
+const CHANGED: f64 = 30.0;
+
+enum Lead {
+    Written(Family),
+    Unlearned(String),
+}
+
+struct Entry {
+    family: Family,
+    /// Its operations, its kinds of memory and its set of tensors.
+    traits: BTreeSet<String>,
+    is_changed: bool,
+    weight: f64,
+}
+
+pub struct Catalog {
+    teacher: Teacher,
+    base: Option<Teacher>,
+    leads: Mutex<VecDeque<Lead>>,
+    entries: Mutex<Vec<Entry>>,
+}
+
+/// What came of one lead.
+pub enum Surveyed {
+    Learned(Family),
+    LeftOut(String, LeftOut),
+    Written,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Catalog {
+    /// What the base lacks comes first, and the rest in an order of the seed's, since a short run gets only so far.
+    pub fn new(teacher: Teacher, base: Option<Teacher>, written: &[Family], random: &mut impl Rng) -> Catalog {
+        let mut names = teacher.architectures();
+        names.shuffle(random);
+        let is_new = |name: &String| base.as_ref().is_some_and(|it| it.build.capabilities().lacks_architecture(name));
+        let (new, others): (Vec<String>, Vec<String>) = names.into_iter().partition(is_new);
+        let leads = new.into_iter().map(Lead::Unlearned).chain(written.iter().cloned().map(Lead::Written));
+        let leads = leads.chain(others.into_iter().map(Lead::Unlearned)).collect();
+        Catalog { teacher, base, leads: Mutex::new(leads), entries: Mutex::default() }
+    }
+
+    /// The architectures that no job has come to.
+    pub fn unlearned(&self) -> Vec<String> {
+        let name = |lead: &Lead| if let Lead::Unlearned(name) = lead { Some(name.clone()) } else { None };
+        locked(&self.leads).iter().filter_map(name).collect()
+    }
+
+    pub fn surveyor(&self) -> Surveyor<'_> {
+        Surveyor { catalog: self, pupil: self.teacher.pupil(), of_base: self.base.as_ref().map(Teacher::pupil) }
+    }
+
+    /// Each trait has a like share, which the families that have it divide among them.
+    fn add(&self, family: &Family, operations: Operations, is_changed: bool) {
+        let facts = family.recipe(WeightType::F32, 0).facts();
+        let memory = [facts.recurrent, facts.window > 0, facts.latent_attention, facts.sparse_cells > 0];
+        let names = family.blueprint().into_iter().flat_map(|blueprint| blueprint.tensors.keys());
+        let roles = BTreeSet::from_iter(names.map(|name| Tensor::role_of(name)).filter(|it| !it.ends_with(".bias")));
+        let traits = operations.into_keys().chain([format!("{memory:?}"), format!("{roles:?}")]).collect();
+
+        let mut entries = locked(&self.entries);
+        entries.push(Entry { family: family.clone(), traits, is_changed, weight: 0.0 });
+        let mut holders = BTreeMap::<String, f64>::new();
+        entries.iter().flat_map(|entry| &entry.traits).for_each(|it| *holders.entry(it.clone()).or_default() += 1.0);
+        entries.iter_mut().for_each(|entry| entry.weight = entry.traits.iter().map(|it| holders[it].recip()).sum());
+    }
+
+    /// `None` stands for the search's own families, which together get `own_share` of what the others do.
+    pub fn choose(&self, own_share: f64, is_wanted: impl Fn(&Family) -> bool, random: &mut impl Rng) -> Option<Family> {
+        let entries = locked(&self.entries);
+        let wanted = || entries.iter().filter(|entry| is_wanted(&entry.family));
+        let weighed = |entry: &Entry| entry.weight * if entry.is_changed { CHANGED } else { 1.0 };
+        let own = (None, own_share * wanted().map(|entry| entry.weight).sum::<f64>());
+        let choices = Vec::from_iter(wanted().map(|entry| (Some(&entry.family), weighed(entry))).chain([own]));
+        choices.choose_weighted(random, |(_, weight)| *weight).ok()?.0.cloned()
+    }
+}
+
+/// One job's workers for the catalog.
+pub struct Surveyor<'a> {
+    catalog: &'a Catalog,
+    pupil: Pupil<'a>,
+    of_base: Option<Pupil<'a>>,
+}
+
+impl Surveyor<'_> {
+    /// `None` once there are no more leads.
+    pub fn follow_lead(&mut self) -> Result<Option<Surveyed>> {
+        let Some(lead) = locked(&self.catalog.leads).pop_front() else { return Ok(None) };
+        let (family, surveyed) = match lead {
+            Lead::Written(family) => (family, Surveyed::Written),
+            Lead::Unlearned(name) => match self.learn(&name)? {
+                Ok(family) => (family.clone(), Surveyed::Learned(family)),
+                Err(cause) => return Ok(Some(Surveyed::LeftOut(name, cause))),
+            },
+        };
+        let operations = self.pupil.operations(&family)?;
+        let on_base = self.of_base.as_mut().map(|base| base.operations(&family)).transpose()?;
+        let is_changed = on_base.is_some_and(|on_base| on_base != operations);
+        self.catalog.add(&family, operations, is_changed);
+        Ok(Some(surveyed))
+    }
+
+    /// A change may have broken the architecture so badly that only the base can teach it.
+    fn learn(&mut self, name: &str) -> Result<Result<Family, LeftOut>> {
+        let base_has_it =
+            self.catalog.base.as_ref().is_some_and(|base| base.architectures().iter().any(|it| it == name));
+        Ok(match (self.pupil.learn(name)?, self.of_base.as_mut().filter(|_| base_has_it)) {
+            (Err(LeftOut::Failed(cause)), Some(base)) => base.learn(name)?.or(Err(LeftOut::Failed(cause))),
+            (learned, _) => learned,
+        })
+    }
+}

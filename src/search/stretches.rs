@@ -1,0 +1,83 @@
+//! Shares part of a job's time out among the stretches. A case waits until its share has paid for it.
+
+use super::scheduler::Candidate;
+use crate::generate::Stretch;
+
+/// For each stretch: its share of the time, and the fewest cases that the share is to pay for.
+const SHARES: [(f64, f64); 3] = [(0.12, 16.0), (0.08, 24.0), (0.06, 1.5)];
+/// A long campaign is better off with more cases than with slower ones.
+const MOST_SECONDS: [f64; 3] = [20.0, 5.0, 300.0];
+/// The cheapest cases find the most at first.
+const HEAD_START_SECONDS: f64 = 4.0;
+
+#[derive(Default)]
+struct Account {
+    spent: f64,
+    /// What `cost` estimated for the cases that ran, and what they took.
+    estimated: f64,
+    measured: f64,
+    /// With its estimate.
+    waiting: Option<(Candidate, f64)>,
+}
+
+impl Account {
+    /// `other` is that of ordinary cases, which stands in until some of these have run.
+    fn pace(&self, other: f64) -> f64 {
+        if self.estimated > 0.0 { self.measured / self.estimated } else { other }
+    }
+}
+
+#[derive(Default)]
+pub struct Stretches {
+    possible: Vec<Stretch>,
+    accounts: [Account; 3],
+    /// All of the job's searching so far.
+    total: f64,
+}
+
+impl Stretches {
+    pub fn new(possible: Vec<Stretch>) -> Stretches {
+        Stretches { possible, ..Stretches::default() }
+    }
+
+    fn credit(&self, stretch: Stretch) -> f64 {
+        SHARES[stretch as usize].0 * (self.total - HEAD_START_SECONDS) - self.accounts[stretch as usize].spent
+    }
+
+    /// One that has time to its credit and no case, with the highest estimate that a case of it may have.
+    pub fn in_need(&self, seconds_left: f64, pace: f64) -> Option<(Stretch, f64)> {
+        let is_in_need = |it: &Stretch| self.accounts[*it as usize].waiting.is_none() && self.credit(*it) > 0.0;
+        let stretch = self.possible.iter().copied().find(is_in_need)?;
+        let (share, cases) = SHARES[stretch as usize];
+        // Without a time limit, the search is taken to be half over.
+        let whole = self.total + if seconds_left.is_finite() { seconds_left } else { self.total };
+        let most = (share * whole / cases).min(MOST_SECONDS[stretch as usize]).min(seconds_left / 2.0);
+        Some((stretch, most / self.accounts[stretch as usize].pace(pace)))
+    }
+
+    /// Without a case, the stretch is charged a little, so that it isn't asked again at once.
+    pub fn offer(&mut self, stretch: Stretch, case: Option<(Candidate, f64)>) {
+        let account = &mut self.accounts[stretch as usize];
+        account.spent += if case.is_none() { SHARES[stretch as usize].0 * (1.0 + self.total / 20.0) } else { 0.0 };
+        account.waiting = case;
+    }
+
+    pub fn take_paid(&mut self, seconds_left: f64, pace: f64) -> Option<Candidate> {
+        let is_paid = |stretch: &Stretch| {
+            let account = &self.accounts[*stretch as usize];
+            let seconds = account.waiting.as_ref().map(|(_, estimate)| estimate * account.pace(pace));
+            seconds.is_some_and(|seconds| seconds <= self.credit(*stretch).min(seconds_left))
+        };
+        let stretch = self.possible.iter().copied().find(is_paid)?;
+        self.accounts[stretch as usize].waiting.take().map(|(candidate, _)| candidate)
+    }
+
+    /// For every case that has run.
+    pub fn charge(&mut self, stretch: Option<Stretch>, estimate: f64, seconds: f64) {
+        self.total += seconds;
+        if let Some(account) = stretch.map(|stretch| &mut self.accounts[stretch as usize]) {
+            account.spent += seconds;
+            (account.estimated, account.measured) = (account.estimated + estimate, account.measured + seconds);
+        }
+    }
+}
