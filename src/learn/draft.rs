@@ -174,10 +174,14 @@ impl Draft {
         with(likely).chain(with(!likely)).collect()
     }
 
-    /// Itself with one key at another of its values.
+    /// Itself with one key at another of its values, or with one that seemed optional.
     pub fn alternatives(&self) -> Vec<Draft> {
         let later = |key| std::iter::successors(self.passing_over(key), move |draft| draft.passing_over(key));
-        self.entries().into_keys().flat_map(later).collect()
+        let with_optional = |(key, value, _): &(&str, &'static str, &str)| {
+            let mut draft = self.clone();
+            (self.optional.contains(key) && draft.read.insert(key.to_string(), value).is_none()).then_some(draft)
+        };
+        self.entries().into_keys().flat_map(later).chain(OPTIONAL.iter().filter_map(with_optional)).collect()
     }
 
     /// The keys that it needs, and that nobody has given a value for.

@@ -19,6 +19,7 @@ pub const BASE: &[(&str, &str)] = &[
     ("rope.dimension_count", "u32:ROTATED"),
     ("attention.layer_norm_epsilon", "f32:1e-5"),
     ("attention.layer_norm_rms_epsilon", "f32:1e-5"),
+    ("tokenizer.ggml.token_type_count", "u32:2"),
 ];
 
 pub const EXPERTS: &[(&str, &str)] = &[("expert_count", "u32:experts"), ("expert_used_count", "u32:experts_used")];
@@ -101,6 +102,9 @@ pub const WHEN_MISSED: &[(&str, &str)] = &[
     ("shortconv.l_cache", "u32:conv_kernel"),
     ("hyper_connection.count", "u32:4"),
     ("hyper_connection.sinkhorn_iterations", "u32:3"),
+    ("hyper_connection.epsilon", "f32:1e-6"),
+    ("attention.output_lora_rank", "u32:32"),
+    ("attention.compress_rope_freq_base", "f32:40000"),
     ("hyper_connection.magnitude", "f32:2"),
     ("attn_res.block_size", "u32:2"),
     ("activation.situ_beta", "f32:4"),

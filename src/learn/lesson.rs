@@ -1,6 +1,6 @@
 //! Learns one architecture: its keys, a structure that runs, which sizes are free, its tensors, its gains and its options.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::draft::Draft;
 use super::fit::{self, Formulas};
@@ -36,6 +36,7 @@ const SIZES: [(Dimension, u32, u32); 20] = [
 ];
 /// Most patterns of layers repeat within the first number.
 const LAYER_COUNTS: [u32; 2] = [4, 6];
+const MOST_STRUCTURES: usize = 48;
 /// A model of one layer would lack one of the kinds of layer that many architectures need.
 const FEWEST_LAYERS: u32 = 2;
 /// These matter although no tensor follows them.
@@ -56,15 +57,18 @@ pub struct Lesson<'a> {
     pub draft: Draft,
     /// The roles of the scales that the loader insists on.
     needed_scales: BTreeSet<String>,
+    /// Whether a draft must run with flash attention too.
+    tries_flash: bool,
 }
 
 impl Lesson<'_> {
     pub fn new(probe: &mut Probe, draft: Draft) -> Lesson<'_> {
-        Lesson { probe, draft, needed_scales: BTreeSet::new() }
+        Lesson { probe, draft, needed_scales: BTreeSet::new(), tries_flash: false }
     }
 
     pub fn learn(&mut self) -> Answer<Blueprint> {
         let layers = self.find_structure()?;
+        self.suit_flash_attention(layers)?;
         for (condition, entries) in LOOSENINGS {
             let mut looser = self.draft.clone();
             looser.loosened.extend(*entries);
@@ -77,57 +81,91 @@ impl Lesson<'_> {
         blueprint.matrices = matrices(&self.probe.graph(recipe_of(&blueprint))?);
         self.lower_layers(&mut blueprint)?;
         self.tune(&mut blueprint)?;
-        for (option, variation) in
-            options::candidates(&blueprint.tensors, &scales).into_iter().chain(self.draft.variations())
-        {
-            let trial = Blueprint { options: [(option.clone(), variation.clone())].into(), ..blueprint.clone() };
-            let recipe = Recipe { options: [option.clone()].into(), ..recipe_of(&trial) };
-            if Blueprint::is_name(&option) && unless_failed(self.run_alive(recipe))?.is_some() {
-                let added = variation.adds.keys().filter(|name| name.ends_with(".weight"));
-                blueprint.matrices.extend(added.map(|name| Tensor::role_of(name).to_owned()));
-                blueprint.options.insert(option, variation);
-            }
-        }
+        self.find_options(&mut blueprint, &scales)?;
         Ok(blueprint)
     }
 
     /// Makes the draft one that runs, and gives its number of layers. Where none does, the likeliest says why.
     fn find_structure(&mut self) -> Answer<u32> {
         unless_failed(self.probe.tensors_of_draft(&mut self.draft, &shape(LAYER_COUNTS[0], false)))?;
-        let mut structures = self.draft.structures();
-        let mut first_miss = None;
-        // The structures come first as they are, which shows them the keys that only they read.
-        for (layers, varies_keys) in [(LAYER_COUNTS[0], false), (LAYER_COUNTS[0], true), (LAYER_COUNTS[1], false)] {
-            for structure in &mut structures {
-                for mut draft in if varies_keys { structure.alternatives() } else { vec![structure.clone()] } {
-                    match self.try_draft(&mut draft, &shape(layers, false)) {
-                        Ok(_) => {
-                            self.draft = draft;
-                            return Ok(layers);
-                        }
-                        Err(Miss::Failed(cause)) => _ = first_miss.get_or_insert((cause, draft.clone())),
-                        Err(miss) => return Err(miss),
-                    }
-                    if !varies_keys {
-                        *structure = draft;
-                    }
+        let mut waiting =
+            VecDeque::from_iter(self.draft.structures().into_iter().map(|draft| (draft, LAYER_COUNTS[0])));
+        let mut misses: Vec<(String, Draft)> = Vec::new();
+        for _ in 0..MOST_STRUCTURES {
+            let Some((mut draft, layers)) = waiting.pop_front() else { break };
+            match self.try_draft(&mut draft, &shape(layers, false)) {
+                Ok(()) => {
+                    self.draft = draft;
+                    return Ok(layers);
                 }
+                // A new complaint is progress, so the draft's neighbours are worth a try.
+                Err(Miss::Failed(cause)) if misses.iter().all(|(earlier, _)| *earlier != cause) => {
+                    waiting.extend(draft.alternatives().into_iter().map(|other| (other, layers)));
+                    waiting.push_back((draft.clone(), LAYER_COUNTS[1]));
+                    misses.push((cause, draft));
+                }
+                Err(Miss::Failed(_)) => {}
+                Err(miss) => return Err(miss),
             }
         }
-        let (cause, draft) = first_miss.unwrap_or_default();
+        let (cause, draft) = misses.into_iter().next().unwrap_or_default();
         self.draft = draft;
         Err(Miss::Failed(cause))
     }
 
-    fn try_draft(&mut self, draft: &mut Draft, shape: &Shape) -> Answer<Liveliness> {
+    /// Some demands are checked only with flash attention. If no value meets them, the search is left to show that.
+    fn suit_flash_attention(&mut self, layers: u32) -> Answer<()> {
+        self.tries_flash = true;
+        for mut draft in [self.draft.clone()].into_iter().chain(self.draft.alternatives()) {
+            if unless_failed(self.try_draft(&mut draft, &shape(layers, false)))?.is_some() {
+                self.draft = draft;
+                return Ok(());
+            }
+        }
+        self.tries_flash = false;
+        Ok(())
+    }
+
+    fn find_options(&mut self, blueprint: &mut Blueprint, scales: &Formulas) -> Answer<()> {
+        let plain = self.probe.run(recipe_of(blueprint))?;
+        let mut refused = BTreeSet::new();
+        'anew: loop {
+            let mut trial = Blueprint { options: options::candidates(&blueprint.tensors, scales), ..blueprint.clone() };
+            trial.options.extend(self.draft.variations());
+            trial.options.retain(|option, _| Blueprint::is_name(option) && !refused.contains(option));
+            for (option, variation) in &trial.options {
+                match unless_failed(self.run_alive(Recipe { options: [option.clone()].into(), ..recipe_of(&trial) }))? {
+                    Some(liveliness) if liveliness != plain => continue,
+                    // No real model has a tensor that the graph ignores, and other code, such as a shift, may not.
+                    Some(_) if variation.adds.is_empty() && !variation.removes.is_empty() => {
+                        blueprint.tensors.retain(|name, _| !variation.removes.contains(Tensor::role_of(name)));
+                        continue 'anew;
+                    }
+                    _ => refused.insert(option.clone()),
+                };
+            }
+            trial.options.retain(|option, _| !refused.contains(option));
+            let added = trial.options.values().flat_map(|variation| variation.adds.keys());
+            blueprint
+                .matrices
+                .extend(added.filter(|it| it.ends_with(".weight")).map(|it| Tensor::role_of(it).to_owned()));
+            blueprint.options = trial.options;
+            return Ok(());
+        }
+    }
+
+    fn try_draft(&mut self, draft: &mut Draft, shape: &Shape) -> Answer<()> {
         let wanted = fit::constant(&self.probe.tensors_of_draft(draft, shape)?);
         if draft.has_experts && !wanted.keys().any(|name| name.contains("_exps")) {
             return Err(Miss::Failed("it has no experts".into()));
         }
         loop {
             let (tensors, scales) = self.without_scales(wanted.clone());
-            let answer = self.run_alive(recipe_of(&Blueprint { tensors, ..draft.blueprint(shape) }));
-            let Err(Miss::Failed(complaint)) = &answer else { return answer };
+            let recipe = recipe_of(&Blueprint { tensors, ..draft.blueprint(shape) });
+            let answer = self.run_alive(recipe.clone()).map(drop);
+            let Err(Miss::Failed(complaint)) = &answer else {
+                return answer.and_then(|()| if self.tries_flash { self.probe.run_with_flash(recipe) } else { Ok(()) });
+            };
             let Some(missed) = scales.keys().find(|name| complaint.contains(&format!("'{name}'"))) else {
                 return answer;
             };

@@ -67,6 +67,8 @@ fn fused(tensors: &Formulas, parts: &[&str], whole: &str) -> Option<Variation> {
         variation.adds.insert(name.replace(parts[0], whole), axes);
         variation.removes.extend(names.iter().map(|name| Tensor::role_of(name).to_owned()));
     }
+    // The loader looks for no scale of a matrix that isn't there.
+    variation.removes.extend(parts.iter().map(|part| format!("{part}.scale")));
     Some(variation).filter(|variation| !variation.adds.is_empty())
 }
 

@@ -37,7 +37,9 @@ impl From<Stop> for Miss {
             }
             Stop::Failed(failure) => {
                 let reason = failure.reason().unwrap_or(&failure.message);
-                Miss::Failed(reason.rsplit("error loading model: ").next().unwrap_or(reason).to_owned())
+                Miss::Failed(
+                    reason.rsplit("error loading model: ").next().unwrap_or(reason).replace("error loading model ", ""),
+                )
             }
         }
     }
@@ -52,6 +54,7 @@ pub fn unless_failed<T>(answer: Answer<T>) -> Answer<Option<T>> {
 }
 
 /// The signs that a model computes something of interest.
+#[derive(PartialEq)]
 pub struct Liveliness {
     /// Of its logits.
     pub deviation: f64,
@@ -117,6 +120,12 @@ impl Probe {
             true => Ok(Liveliness { deviation, memory }),
             false => Err(Miss::Failed("its logits are not finite, or all alike".into())),
         }
+    }
+
+    pub fn run_with_flash(&mut self, recipe: Recipe) -> Answer<()> {
+        let mut run = self.run_of(recipe)?;
+        run.side.knobs.set(Knob::FlashAttention, "on");
+        Ok(self.engine.run(&run, &RunOptions::fresh(KeptRows::Nothing)).map(drop)?)
     }
 
     pub fn graph(&mut self, recipe: Recipe) -> Answer<Graph> {

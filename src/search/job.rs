@@ -34,6 +34,7 @@ const SHRINK_OVER_CONFIRM: u32 = 10;
 const LAST_MOMENTS: Duration = Duration::from_secs(5);
 const NO_CASE: &str = "no case can be drawn: llama.cpp refuses these sides by rule, their difference means nothing to this \
                        model, or their pins ask for more than --max-tokens";
+const CLEANLY_REFUSED: &str = "the build doesn't take their settings, and said so";
 /// What a skipped case is charged, so that a length that is always skipped has its turn end.
 const SKIPPED_SECONDS: f64 = 0.02;
 
@@ -365,7 +366,10 @@ impl<'a> Job<'a> {
                 (Event::Skipped(reason), false)
             }
             Skip::Overflows => (Event::Dropped, false),
-            Skip::Skipped { reason, .. } => {
+            Skip::Skipped { reason, is_mistake } => {
+                // Such settings are drawn on purpose, and each refusal has its own words.
+                let reason =
+                    if is_mistake && candidate.case.recipe().is_some() { CLEANLY_REFUSED.into() } else { reason };
                 let failed_on_users_model = candidate.case.recipe().is_none() && comparison.failures().next().is_some();
                 self.fruitless += if failed_on_users_model { USER_MODEL_FAILURE } else { 0 };
                 self.fruitless += if comparison.verdict == Verdict::Hang { MAX_FRUITLESS / 3 } else { 0 };
