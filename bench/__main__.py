@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import alarms, audits, bugs, recall, speed
+from . import alarms, audits, bugs, coverage, recall, speed
 
 
 def main() -> int:
@@ -41,6 +41,11 @@ def main() -> int:
     command.add_argument("--seed", type=int, default=1)
     parts = ["generated", "real", "cost"]
     command.add_argument("--only", nargs="+", choices=parts, default=parts)
+    command = commands.add_parser("coverage", help="lines of llama.cpp that a run executes, beside test-llama-archs")
+    command.add_argument("--minutes", type=float, default=10, help="of search by each pplfuzz")
+    command.add_argument("--seed", type=int, default=1)
+    command.add_argument("--release", type=Path, metavar="PATH", help="an older pplfuzz, to measure as well")
+    command.add_argument("--only", nargs="+", choices=list(coverage.TITLES), help="a verdict needs current and archs")
     command = commands.add_parser("soak", help="memory, open files and false alarms over a long campaign")
     command.add_argument("--minutes", type=int, default=30)
     command.add_argument("--jobs", type=int, default=1)
@@ -62,6 +67,8 @@ def main() -> int:
             return alarms.count(given.generated, given.real, given.seed, given.planted)
         case "audits":
             return audits.measure(given.side, given.seconds, given.seed, given.only)
+        case "coverage":
+            return coverage.measure(given.minutes, given.seed, given.release, given.only)
         case "soak":
             return alarms.soak(given.minutes, given.jobs)
         case _:
