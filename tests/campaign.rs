@@ -97,6 +97,17 @@ fn a_case_that_meets_its_expectation_has_nothing_to_shrink() {
     assert_eq!(sandbox.run(&line).exits(0).json()["findings"], serde_json::json!([]));
 }
 
+#[test]
+fn a_finding_records_the_variables_that_its_build_reads_and_no_others() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox
+        .command("fuzz --family llama --vary shift --max-tokens 8 --runs 200 --max-findings 1 --seed 1 -j 1 --json");
+    command.envs([("GGML_SCHED_DEBUG", "0"), ("LLAMA_TRACE", "/home/me"), ("GGML_NOBODY_READS_THIS", "1")]);
+    let found = common::Outcome::of(&mut command).exits(1).json();
+    let inherited = &sandbox.stored(&found["findings"][0])["builds"][0]["inherited"];
+    assert_eq!(*inherited, serde_json::json!({ "GGML_SCHED_DEBUG": "0", "LLAMA_TRACE": "..." }));
+}
+
 /// The built-in llama.cpp has real bugs, and each has its case in corpora/regressions. Anything else is a false alarm,
 /// or a new bug to list there.
 #[test]

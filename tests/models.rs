@@ -71,7 +71,9 @@ fn every_type_holds_nearly_the_same_weights() {
     let sandbox = Sandbox::new();
     let shape = "--set width=256 --set feed_forward=256";
     sandbox.run(&format!("model new llama -o exact.gguf {shape}")).exits(0);
-    for weights in sandbox.run("model list --json").json()["types"].as_array().unwrap() {
+    // The types after these hold places in a grid, or too few bits to follow the others.
+    let types = sandbox.run("model list --json").json()["types"].clone();
+    for weights in types.as_array().unwrap().iter().take_while(|weights| *weights != "iq3_s") {
         let made =
             sandbox.run(&format!("model new llama -o typed.gguf --type {weights} {shape} --json")).exits(0).json();
         assert_eq!(made["facts"]["weights"], *weights);
@@ -181,21 +183,29 @@ fn the_twin_of_a_deep_model_of_every_family_is_smaller_and_runs() {
 }
 
 #[test]
-fn a_twin_runs_in_the_types_that_recipes_lack() {
+fn every_type_runs_over_its_whole_range_in_a_mix_and_as_a_twin() {
     let sandbox = Sandbox::new();
-    // Q8_0 is the largest of the quantized types, so the file stays long enough whatever type its tensors claim.
-    sandbox.run("model new llama -o m.gguf --type q8_0 --set width=256 --set feed_forward=256").exits(0);
-    let mut gguf = fs::read(sandbox.path("m.gguf")).unwrap();
-    let type_places = ["output.weight", "blk.0.ffn_down.weight"].map(|name| {
-        let entry = [&(name.len() as u64).to_le_bytes(), name.as_bytes()].concat();
-        gguf.windows(entry.len()).position(|window| window == entry).unwrap() + entry.len() + 4 + 2 * 8
-    });
-    // ggml's numbers for Q5_1, the IQ1 to IQ3 types, the ternary ones, NVFP4, Q1_0 and Q2_0.
-    for ggml_type in [7, 16, 17, 18, 19, 21, 22, 29, 34, 35, 40, 41, 42] {
-        type_places.iter().for_each(|place| gguf[*place] = ggml_type);
-        sandbox.write("m.gguf", &gguf);
-        sandbox.run(&format!("model twin m.gguf -o type-{ggml_type}.gguf")).exits(0);
-        assert_runs_with_lively_logits(&sandbox, &format!("type-{ggml_type}.gguf"));
+    let types = sandbox.run("model list --build builtin --json").json()["types"].clone();
+    assert!(types.as_array().unwrap().len() >= 28 && !types.to_string().contains("f8_e4m3"), "{types}");
+    for weights in types.as_array().unwrap() {
+        sandbox.run(&format!("model new llama -o m.gguf --type {weights} --with whole_range")).exits(0);
+        assert_runs_with_lively_logits(&sandbox, "m.gguf");
+        sandbox.run(&format!("model new llama -o m.gguf --type {weights} --mix q8_0")).exits(0);
+        sandbox.run("model twin m.gguf -o twin.gguf").exits(0);
+        assert_runs_with_lively_logits(&sandbox, "twin.gguf");
+    }
+}
+
+#[test]
+fn outliers_change_every_family_and_leave_it_finite_in_f16() {
+    let sandbox = Sandbox::new();
+    for family in sandbox.families() {
+        let plain = sandbox.model(&family, "f16");
+        for options in ["norm_outliers,score_outliers", "down_outliers"] {
+            sandbox.run(&format!("model new {family} -o m.gguf --type f16 --with {options}")).exits(0);
+            assert_runs_with_lively_logits(&sandbox, "m.gguf");
+            assert_ne!(fs::read(sandbox.path(&plain)).unwrap(), fs::read(sandbox.path("m.gguf")).unwrap());
+        }
     }
 }
 

@@ -7,6 +7,8 @@ pub const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
 const SECONDS_PER_LAYER_PASS: f64 = 4e-5;
 /// Every operation ends at a barrier, which costs each extra thread a sleep and a wake.
 const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
+/// Sparse attention scores every cell with heads of about this width together, and sorts the scores.
+const INDEXER_WIDTH: f64 = 2048.0;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
 pub const DEVICE_SPEEDUP: f64 = 50.0;
 const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 1.5e-4;
@@ -57,6 +59,7 @@ fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
     let passes = (tokens / f64::from(batching.ubatch.min(usual_call).max(1))).ceil();
     let cells = (f64::from(batching.chunk) * sharing).max(256.0) * f64::from(u8::from(model.has_attention));
     let heads_width = (f64::from(model.head_size_k) + f64::from(model.head_size_v)) * f64::from(model.heads);
+    let heads_width = heads_width + if model.sparse_cells > 0 { INDEXER_WIDTH } else { 0.0 };
     // Such attention goes row by row, and not in tiles.
     let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(usual_call) < 32;
     let attention = f64::from(model.layers) * cells * heads_width * if is_untiled { 2.0 } else { 1.0 };

@@ -52,6 +52,12 @@ pub fn expected_refusal(run: &Run, model: &ModelFacts) -> Option<String> {
     }
 }
 
+/// The rule that a case on a generated model breaks on purpose, if it does.
+pub fn broken_rule(case: &Case) -> Option<String> {
+    let facts = case.recipe()?.facts();
+    case.runs().find_map(|run| expected_refusal(run, &facts))
+}
+
 /// Why a run's nodes can't be read. llama.cpp aborts if asked for a view of a tensor that is split over devices.
 pub fn audit_obstacle(knobs: &Knobs) -> Option<String> {
     knobs.is(Knob::SplitMode, "tensor").then(|| "an audit can't read the tensors of -sm tensor".into())

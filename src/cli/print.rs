@@ -13,6 +13,7 @@ use crate::sys::terminal::say;
 use crate::triage::{Listed, UNSETTLED};
 
 const SHOWN_CHUNKS: usize = 4;
+const SHOWN_COUNTS: usize = 32;
 const SHOWN_NOTES: usize = 8;
 const SHOWN_FINDINGS: usize = 20;
 
@@ -167,9 +168,15 @@ pub fn summary(totals: &Totals, page: &CampaignPage, index: Option<&Path>) -> St
     }
     let mut lines =
         vec![format!("{} in {seconds:.1} s, {findings}, seed {seed}", counted(totals.comparisons, "comparison"))];
-    for row in &page.coverage {
+    for row in page.coverage.iter().filter(|row| !row.counts.is_empty()) {
         let (covered, missed): (Vec<_>, Vec<_>) = row.counts.iter().partition(|(_, count)| *count > 0);
-        let covered: Vec<String> = covered.iter().map(|(name, count)| format!("{name} ({count})")).collect();
+        let counts = covered.iter().map(|(_, count)| *count);
+        let covered = match (counts.clone().min(), counts.max()) {
+            (Some(least), Some(most)) if covered.len() > SHOWN_COUNTS => {
+                vec![format!("{}, with {least} to {most} comparisons each", covered.len())]
+            }
+            _ => covered.iter().map(|(name, count)| format!("{name} ({count})")).collect(),
+        };
         let missed: Vec<&str> = missed.iter().map(|(name, _)| name.as_str()).collect();
         let missed = (!missed.is_empty()).then(|| format!("; not covered: {}", missed.join(", ")));
         lines.push(format!("  {:<14}{}{}", row.title, covered.join(", "), missed.unwrap_or_default()));

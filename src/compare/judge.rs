@@ -131,8 +131,7 @@ impl Harness {
             let without_choice = self.second_opinion(&case.with_knob(Knob::OverrideKv, Some(&no_choices(facts))))?;
             match without_choice.map(|other| noise.excess(difference.common_with(&[other])) > 1.0) {
                 Some(true) => return Ok(false),
-                // Below F32, some cell is tipped at nearly every position, whatever the weights and the text.
-                Some(false) if picks_cells(case, facts) && noise.precision > Precision::F32 => return Ok(true),
+                Some(false) if picks_cells(case, facts) => return self.tipped_cells_explain(case, sources),
                 _ => {}
             }
         }
@@ -156,6 +155,17 @@ impl Harness {
             pairs.all(|(again, first)| again.is_none() || first.is_none() || again == first)
         };
         Ok(noise.excess(difference.common_with(&others)) <= 1.0 && self.second_opinion(case)?.is_some_and(recurs))
+    }
+
+    /// Below F32, some cell is tipped at nearly every position, whatever the weights and the text. In F32 that is so
+    /// rare that another try is wholly clean, where a fault in picking them only moves to other positions.
+    fn tipped_cells_explain(&mut self, case: &Case, sources: NoiseSources) -> Result<bool> {
+        let mut is_explained = sources.precision > Precision::F32;
+        for reroll in 1..=REROLLS {
+            let is_clean = |other: Difference| Noise::new(sources, None).excess(other.level()) <= 1.0;
+            is_explained = is_explained || self.second_opinion(&rerolled(case, reroll))?.is_some_and(is_clean);
+        }
+        Ok(is_explained)
     }
 
     fn second_opinion(&mut self, case: &Case) -> Result<Option<Difference>> {

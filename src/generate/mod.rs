@@ -23,7 +23,7 @@ use crate::case::{Case, Knobs, Model, Relation, Run, Text, rules};
 use crate::model::ModelFacts;
 
 /// One in this many of the draws that llama.cpp should refuse is kept, to see that it does.
-const DOUBTFUL_DRAWS: u32 = 12;
+const REFUSED_DRAWS: u32 = 2;
 
 /// The same seed gives the same numbers on every machine.
 pub type Random = rand_chacha::ChaCha8Rng;
@@ -80,9 +80,11 @@ fn finish(
     let aligned = rules::align(&mut case);
     case.expect = space.expectation(&case, wanted.facts);
     let most_tokens = if wanted.stretch == Some(Stretch::Far) { space.far_tokens } else { space.max_tokens };
-    let is_doubtful = case.runs().any(|run| rules::expected_refusal(run, wanted.facts).is_some());
-    let may_be_doubtful = space.testbed.tracing && case.recipe().is_some() && random.random_ratio(1, DOUBTFUL_DRAWS);
-    let fits = case.a.batching().tokens() <= most_tokens.into() && (!is_doubtful || may_be_doubtful);
+    let is_valid = |run: &Run| rules::expected_refusal(run, wanted.facts).is_none();
+    // Side A is what such a side B must agree with, if llama.cpp takes it.
+    let tries_refusal = space.testbed.tracing && case.recipe().is_some() && random.random_ratio(1, REFUSED_DRAWS);
+    let fits =
+        case.a.batching().tokens() <= most_tokens.into() && is_valid(&case.a) && (is_valid(&case.b) || tries_refusal);
     (aligned && fits && space.allows(&case, wanted.facts)).then_some(case)
 }
 

@@ -113,7 +113,9 @@ impl<'a> Weights<'a> {
     }
 
     fn bands(&self, tensor: &Tensor) -> Vec<Band> {
-        let spread = Spread { has_whole_range: self.has(WHOLE_RANGE), ..self.spread(tensor) };
+        // Some architectures divide by the length of a token's embedding, which a scale of zero could take away.
+        let has_whole_range = self.has(WHOLE_RANGE) && !tensor.name.contains("token_embd");
+        let spread = Spread { has_whole_range, ..self.spread(tensor) };
         let seed = xxh3_64_with_seed(tensor.name.as_bytes(), self.seed);
         self.with_outliers(tensor, Band { values: tensor.elements(), spread, seed })
     }

@@ -1,5 +1,7 @@
 //! What a finding records of the builds that it was made on.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,4 +26,7 @@ pub struct BuildInfo {
     pub sha256: String,
     pub devices: Vec<Device>,
     pub system: String,
+    /// The variables that it reads, and that were set where pplfuzz ran.
+    #[serde(default)]
+    pub inherited: BTreeMap<String, String>,
 }

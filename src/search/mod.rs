@@ -10,6 +10,7 @@ mod reach;
 mod scheduler;
 mod skip;
 mod stored;
+mod stretched;
 mod stretches;
 #[cfg(test)]
 mod tests;

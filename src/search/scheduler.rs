@@ -10,7 +10,7 @@ use super::budget::Budget;
 use super::coverage::{features, kernel_feature, relation_feature};
 use super::models::{ModelTurns, Purpose};
 use super::stretches::Stretches;
-use crate::case::{Case, Knob, Knobs, Model, Relation, Text, cost};
+use crate::case::{Case, Knob, Knobs, Model, Relation, Text};
 use crate::compare::SUSPICIOUS_EXCESS;
 use crate::error::Result;
 use crate::generate::{self, Constraints, Length, Random, Stretch};
@@ -39,9 +39,6 @@ const TRIED_RELATION: f64 = 0.1;
 const AGAINST_BASE: f64 = 1.0 / 3.0;
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
-const STRETCHES_A_MODEL: usize = 4;
-/// The share of large cases that are audited. Their quantized weights leave logits too noisy to show much.
-const LARGE_AUDITS: f64 = 0.4;
 const POOL_CASES: usize = 256;
 /// The share of generated models that get only `kernels` cases, and the same with `--op`.
 const AUDITED_MODELS: f64 = 0.15;
@@ -70,7 +67,7 @@ impl Candidate {
     }
 }
 
-fn twice(recipe: Recipe) -> [Model; 2] {
+pub(super) fn twice(recipe: Recipe) -> [Model; 2] {
     [recipe.clone(), recipe].map(Model::Generated)
 }
 
@@ -84,11 +81,11 @@ struct ModelChoice {
 }
 
 pub struct Scheduler<'a> {
-    search: &'a Search,
+    pub(super) search: &'a Search,
     pub random: Random,
     lengths: Vec<Length>,
     pub turns: ModelTurns<'a>,
-    budget: Budget,
+    pub(super) budget: Budget,
     stretches: Stretches,
     /// The next long case.
     waiting: Option<Candidate>,
@@ -167,45 +164,6 @@ impl<'a> Scheduler<'a> {
             }
             _ => self.candidate(models, length, seconds_left),
         }
-    }
-
-    /// With its estimate, which is at most `most_seconds`.
-    fn stretched(&mut self, models: &Models, stretch: Stretch, most_seconds: f64) -> Result<Option<(Candidate, f64)>> {
-        let (space, offers) = (&self.search.space, |relation| self.search.space.relations.contains(&relation));
-        let (purpose, length) = match stretch {
-            Stretch::Large => (Purpose::RealProportions(self.budget.parameters_for(most_seconds)), Length::Medium),
-            Stretch::Threads => (Purpose::ManyThreads, Length::Tiny),
-            Stretch::Far => (Purpose::LongCase, Length::Long),
-        };
-        let mut pair = None;
-        for attempt in 0..ATTEMPTS {
-            // Costly knobs are no reason to pass a model over.
-            if attempt % STRETCHES_A_MODEL == 0 {
-                let drawn = || self.turns.next(None, purpose, &mut self.random).map(twice);
-                pair = self.search.models.clone().or_else(drawn);
-            }
-            let Some(pair) = &pair else { continue };
-            let facts = models.facts(&pair[0])?;
-            let relation = match stretch {
-                Stretch::Threads if offers(Relation::Threads) => Relation::Threads,
-                Stretch::Large if offers(Relation::Kernels) && self.random.random_bool(LARGE_AUDITS) => {
-                    Relation::Kernels
-                }
-                _ => self.next_relation(length, &facts, None),
-            };
-            let wanted =
-                Constraints { models: pair, facts: &facts, relation, length, loaded: None, stretch: Some(stretch) };
-            let is_in_reach = |case: &Case| self.search.reach.as_ref().is_none_or(|reach| reach.has_case(case, &facts));
-            let Some(case) = generate::draw(space, wanted, &mut self.random).filter(is_in_reach) else { continue };
-            let has_room = case.runs().all(|run| cost::bytes(run, &facts) <= self.search.run_bytes);
-            let length = Length::of_chunk(case.chunk_tokens());
-            let candidate = Candidate { stretch: Some(stretch), ..Candidate::new(case, &facts, length) };
-            let estimate = self.budget.estimate(&candidate);
-            if has_room && estimate <= most_seconds {
-                return Ok(Some((candidate, estimate)));
-            }
-        }
-        Ok(None)
     }
 
     fn candidate(&mut self, models: &Models, length: Length, seconds_left: f64) -> Result<Option<Candidate>> {
@@ -325,7 +283,7 @@ impl<'a> Scheduler<'a> {
         Some(Recipe { pre_tokenizer, ..family.recipe(WeightType::F32, 0) })
     }
 
-    fn next_relation(&mut self, length: Length, facts: &ModelFacts, parent: Option<&Case>) -> Relation {
+    pub(super) fn next_relation(&mut self, length: Length, facts: &ModelFacts, parent: Option<&Case>) -> Relation {
         let space = &self.search.space;
         let is_shared_with_base = space.has_base && !self.unknown_to_base.contains(&facts.architecture);
         let relations = &space.relations[..space.relations.len() - usize::from(space.has_base)];

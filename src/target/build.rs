@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::library::{self, Library};
 use super::locate::Stamp;
 use super::tool::Tool;
-use super::{Capabilities, Engine, EngineChoice, Setup, Target, locate};
+use super::{Capabilities, Engine, EngineChoice, Setup, Target, locate, switches};
 use crate::case::{Draw, Knob, Side};
 use crate::error::{Result, bad_input};
 use crate::result::BuildInfo;
@@ -131,6 +131,9 @@ impl Build {
     }
 
     pub fn info(&self) -> &BuildInfo {
-        self.info.get_or_init(|| self.target.describe())
+        self.info.get_or_init(|| BuildInfo {
+            inherited: switches::inherited(&self.capabilities().variables),
+            ..self.target.describe()
+        })
     }
 }

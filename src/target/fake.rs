@@ -57,8 +57,10 @@ impl Fake {
         script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static,
     ) -> Arc<Build> {
         let flags = Knob::ALL.iter().copied().filter(|knob| !knob.is_switch());
+        let variables = Knob::ALL.iter().map(|knob| knob.spelling().to_owned()).collect();
         let capabilities = Capabilities {
-            knobs: flags.chain(super::capabilities::switches(&[], None)).collect(),
+            knobs: flags.chain(super::switches::knobs(&[], &variables)).collect(),
+            variables,
             other_flags: None,
             devices: Vec::new(),
             max_sequences: 256,

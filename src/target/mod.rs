@@ -10,6 +10,7 @@ mod process;
 pub mod profile;
 mod script;
 mod setup;
+mod switches;
 pub mod tool;
 mod watch;
 

@@ -52,15 +52,23 @@ impl Triage<'_> {
 
     /// A wrong node needs no second side, whose difference a smaller case would lose in the noise.
     fn audited_alone(&mut self, hit: &Hit) -> Result<Option<Hit>> {
-        if hit.case.relation == Relation::Kernels || hit.comparison.wrong_node().is_none() {
+        // A trace would blame the node that turns an infinity into NaN, and the audit names the one that made it.
+        let overflows =
+            hit.comparison.verdict == Verdict::NonFinite && hit.comparison.shared && hit.case.recipe().is_some();
+        if hit.case.relation == Relation::Kernels || (hit.comparison.wrong_node().is_none() && !overflows) {
             return Ok(None);
         }
-        let side = usize::from(hit.comparison.a.wrong_node().is_none());
+        let side = usize::from(hit.comparison.a.wrong_node().is_none() && !overflows);
         let (case, builds) = (Case::auditing([&hit.case.a, &hit.case.b][side]), twice(&hit.builds[side]));
         self.switch_to(&builds)?;
         let comparison = self.harness.compare(&case, Mode::FreshContext)?;
         self.switch_to(&hit.builds)?;
-        Ok(comparison.matches(&hit.comparison).then(|| Hit { case, comparison, builds, histories: Default::default() }))
+        let shows = if overflows {
+            comparison.wrong_node().is_some() && comparison.verdict == Verdict::NonFinite
+        } else {
+            comparison.matches(&hit.comparison)
+        };
+        Ok(shows.then(|| Hit { case, comparison, builds, histories: Default::default() }))
     }
 
     /// Noise may have hidden which build is wrong in the first case, where it doesn't in the smallest.

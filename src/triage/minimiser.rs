@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::base::{OnBase, run_on_base};
 use super::shrink::Workers;
-use crate::case::{Case, Expect, Model, Relation, Run, fingerprint};
+use crate::case::{Case, Expect, Model, Relation, Run, fingerprint, rules};
 use crate::compare::{Harness, Mode};
 use crate::error::{IoContext, Result};
 use crate::model::Twin;
@@ -194,6 +194,10 @@ fn hit(case: &Case, comparison: &Comparison) -> Hit {
 
 impl Oracle for Minimiser<'_> {
     fn run(&mut self, case: &mut Case) -> Result<Option<Hit>> {
+        // Settings that llama.cpp should refuse can give any symptom, and would pass for any fault.
+        if rules::broken_rule(case) != rules::broken_rule(&self.best.case) {
+            return Ok(None);
+        }
         case.expect = self.harness.expectation(case)?;
         // A prelude is the whole past of a worker, unless the relation itself made it.
         let has_past = case.relation != Relation::History && case.runs().count() > 2;

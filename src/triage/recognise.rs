@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::bugs::Bug;
 use super::{Hit, Triage};
-use crate::case::{Case, Expect, Model, Relation};
+use crate::case::{Case, Expect, Model, Relation, rules};
 use crate::compare::Mode;
 use crate::error::Result;
 use crate::model::WeightType;
@@ -103,6 +103,9 @@ impl Triage<'_> {
         if likeness == Likeness::Same {
             return Ok(true);
         }
+        if likeness == Likeness::Similar && known.outliers().is_some_and(|it| suspect.conditions.contains(it)) {
+            return Ok(true);
+        }
         if bug.is_accepted && !known.is_exact {
             // Nothing says what an unshrunk finding needs, and to accept another bug in its name would be a false clean.
             let settings = |case: &Case| Case {
@@ -134,6 +137,7 @@ impl Triage<'_> {
             |site: &Site| site.failure().map_or(!matches!(site, Site::Verdict(_)), FailureSite::is_specific);
         let is_other_form =
             known.cure.is_some() && !known.trigger.is_empty() && !(is_placed(&known.site) && is_placed(&hit.site));
+        let is_other_form = is_other_form || (known.is_in_own_code() && family(&known.trigger) == family(&hit.trigger));
         let could_be = (likeness > Likeness::Different || is_other_form) && known.trigger.iter().all(has);
         if !is_alias && !could_be {
             return Ok(false);
@@ -158,6 +162,9 @@ impl Triage<'_> {
 
     fn shows(&mut self, case: &Case, suspect: &Suspect) -> Result<bool> {
         let mut case = shrink::on_model(case, &case.a.model);
+        if rules::broken_rule(&case) != rules::broken_rule(suspect.case()) {
+            return Ok(false);
+        }
         case.expect = self.harness.expectation(&case)?;
         let (shown, hit) = (self.harness.compare(&case, Mode::ReuseContext)?, &suspect.finding.minimal.comparison);
         Ok(shown.is_finding(&case)

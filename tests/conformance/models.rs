@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use crate::common::{Outcome, Sandbox};
-use crate::fetched::{build, smollm2};
+use crate::fetched::{build, planted, smollm2};
 
 fn stock(sandbox: &Sandbox, number: u32, tool: &str, arguments: &str) -> Outcome {
     let mut command = Command::new(format!("{}/bin/{tool}", build(number)));
@@ -31,6 +31,64 @@ fn every_family_runs_under_stock_perplexity_in_the_common_types() {
             assert_stock_perplexity_is_finite(&sandbox, 9222, &sandbox.model(&family, weights));
         }
     }
+}
+
+#[test]
+fn every_architecture_that_9222_teaches_runs_under_its_stock_perplexity() {
+    let sandbox = Sandbox::new();
+    let listed = sandbox.run(&format!("model list --build {} --json", build(9222))).exits(0).json();
+    let families: Vec<String> = serde_json::from_value(listed["families"].clone()).unwrap();
+    assert!(families.len() > 85, "{listed}");
+    for family in &families[sandbox.families().len()..] {
+        sandbox.run(&format!("model new {family} --build {} -o {family}.gguf", build(9222))).exits(0);
+        assert_stock_perplexity_is_finite(&sandbox, 9222, &format!("{family}.gguf"));
+    }
+}
+
+/// Build 9222 as a fork would have it: one architecture has a name that nobody knows, and needs a key that nobody knows.
+fn fork(sandbox: &Sandbox) -> String {
+    let prefix = planted(sandbox, "none");
+    let libraries = std::fs::read_dir(format!("{prefix}/lib")).unwrap().map(|entry| entry.unwrap().path());
+    let library = libraries.into_iter().find(|path| path.to_string_lossy().contains("libinner")).unwrap();
+    let mut code = std::fs::read(&library).unwrap();
+    for (old, new) in
+        [("\0lfm2moe\0", "\0zebra12\0"), ("%s.leading_dense_block_count\0", "%s.zebra_stripes_before_size\0")]
+    {
+        let at = code.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
+        code[at..][..new.len()].copy_from_slice(new.as_bytes());
+    }
+    std::fs::write(library, code).unwrap();
+    prefix
+}
+
+#[test]
+fn a_forks_own_architecture_is_fuzzed_first_against_a_base_and_takes_its_users_keys() {
+    let sandbox = Sandbox::new();
+    let fork = fork(&sandbox);
+    let line =
+        format!("fuzz --a {fork} --base {} --vary ubatch --max-tokens 16 --runs 40 --seed 1 -j 1 --json", build(9222));
+    let families = &sandbox.run(&line).exits(0).json()["coverage"]["families"];
+    assert!(families["zebra12"].as_u64().unwrap() > 0, "{families}");
+
+    let experts = |keys: &str| {
+        let made = sandbox.run(&format!("model new zebra12 --build {fork} -o m.gguf --json {keys}")).exits(0).json();
+        made["recipe"]["blueprint"]["tensors"].get("blk.0.ffn_up_exps.weight").is_some()
+    };
+    assert!(experts("") && !experts("--key zebra12.zebra_stripes_before_size=int:1"));
+}
+
+#[test]
+fn a_build_that_is_too_old_to_teach_says_so_and_borrows_a_named_family() {
+    let sandbox = Sandbox::new();
+    let listing = sandbox.run(&format!("model list --build {}", build(5649))).exits(0);
+    assert!(
+        listing.stderr.contains("older than")
+            && listing.stdout.contains("llama")
+            && !listing.stdout.contains("gpt-oss")
+    );
+    let line =
+        format!("fuzz --a {} --family qwen2 --vary threads --max-tokens 16 --runs 10 --seed 1 --json", build(5649));
+    assert_eq!(sandbox.run(&line).exits(0).json()["coverage"]["families"]["qwen2"], 10);
 }
 
 #[test]

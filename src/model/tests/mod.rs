@@ -1,5 +1,6 @@
 //! What can be checked without llama.cpp. tests/models.rs runs the models.
 
+mod blueprint;
 mod cache;
 mod reader;
 mod recipe;

@@ -46,6 +46,30 @@ fn every_family_gives_frozen_bytes_in_all_types() {
 }
 
 #[test]
+fn the_later_types_the_mixes_and_each_option_give_frozen_bytes() {
+    let mut hash = Sha256::new();
+    for (family, weights) in ["llama", "qwen3moe"].into_iter().cycle().zip(WeightType::ALL) {
+        let plain = recipe(family, *weights, &[]);
+        let options = plain.family().unwrap().options().into_iter().map(String::from).collect::<Vec<_>>();
+        let with_option = options.into_iter().map(|option| Recipe { options: [option].into(), ..plain.clone() });
+        for recipe in with_option.chain([Recipe { mix: Some(WeightType::Q6_K), ..plain.clone() }, plain.clone()]) {
+            hash.update(recipe.to_gguf().unwrap());
+        }
+    }
+    assert_eq!(hex::encode(hash.finalize()), "FROZEN");
+}
+
+#[test]
+fn models_of_real_proportions_are_wide_and_have_very_many_experts_or_very_few() {
+    let rng = &mut ChaCha8Rng::seed_from_u64(1);
+    let mut draw = |family: Family| family.draw_real(WeightType::Q4_0, &Default::default(), 20_000_000, rng);
+    let all = Vec::from_iter((0..8).flat_map(|_| Family::all_written()).filter_map(&mut draw).map(|it| it.facts()));
+    assert!(all.len() > 90 && all.iter().all(|facts| facts.width >= 1024 && facts.active_parameters <= 20_000_000));
+    assert!(all.iter().any(|facts| facts.experts >= 256) && all.iter().any(|facts| facts.experts == 2));
+    assert!(all.iter().any(|facts| facts.width / 32 % 2 == 1) && all.iter().any(|facts| facts.width >= 4096));
+}
+
+#[test]
 fn facts_of_a_recipe_are_those_of_its_file() {
     for recipe in drawn(60) {
         let bytes = recipe.to_gguf().unwrap();

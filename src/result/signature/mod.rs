@@ -13,6 +13,7 @@ pub use trigger::{Condition, Role, conditions};
 
 use super::{Evidence, Finding, Stage, Verdict};
 use crate::case::{Expect, Knob, Knobs, Relation, Side};
+use crate::model::families;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Signature {
@@ -108,6 +109,10 @@ impl Signature {
             Likeness::Similar | Likeness::Vague if !are_exact && self.outline() == other.outline() => Match::Likely,
             // Families share their kinds of cache, and the shrinker can't always move a case from one to another.
             Likeness::Similar if are_exact && !are_cures_at_odds && self.fails_after_same_call(other) => Match::Likely,
+            Likeness::Similar if are_exact && self.outliers().is_some() && self.outliers() == other.outliers() => {
+                Match::Likely
+            }
+            _ if are_exact && have_one_trigger && are_sizes_nested && self.is_in_own_code() => Match::Likely,
             _ if !are_exact || !agree_in(Role::Subject) => Match::No,
             // One bug can fail an assertion, hang or give wrong values. But one switch cures many bugs.
             _ if self.cure.is_some() && self.cure == other.cure && !self.trigger.is_disjoint(&other.trigger) => {
@@ -133,6 +138,18 @@ impl Signature {
             && self.trigger.symmetric_difference(&other.trigger).all(is_loose)
     }
 
+    /// Which token meets an outlier is chance, so any other condition of such a fault may be there by luck.
+    pub fn outliers(&self) -> Option<&Condition> {
+        self.trigger.iter().find(|it| matches!(it, Condition::ModelOption(option) if option.ends_with("_outliers")))
+    }
+
+    /// Whether it needs one learned architecture, which no hand-written family can stand in for, and something more.
+    /// A mistake in that little code gives one symptom at one size, and another at the next.
+    pub fn is_in_own_code(&self) -> bool {
+        let is_learned = |it: &Condition| matches!(it, Condition::Family(name) if !families().contains(&name.as_str()));
+        self.is_exact && self.trigger.len() > 1 && self.trigger.iter().any(is_learned)
+    }
+
     /// The part of the trigger that is known before shrinking.
     fn outline(&self) -> Vec<&Condition> {
         use Condition::{CacheCall, Family, TwoBuilds, UsersModel};
@@ -155,7 +172,7 @@ pub fn group(signatures: &[Signature], at_least: Match) -> Vec<usize> {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.site.fmt(f)?;
-        if self.site.failure().is_some_and(FailureSite::is_specific) {
+        if self.site.failure().is_some_and(FailureSite::is_specific) || matches!(self.site, Site::Unrefused(_)) {
             return Ok(());
         }
         let is_vague = self.site.likeness(&self.site) == Likeness::Vague;

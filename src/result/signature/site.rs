@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::case::{Case, Relation};
+use crate::case::{Case, Relation, rules};
 use crate::result::{Comparison, Failure, FailureKind, Stage, Trace, Verdict};
 use crate::sys::crash::STACK_OVERFLOW;
 
@@ -34,6 +34,8 @@ pub enum Site {
         name: String,
         weights: Option<String>,
     },
+    /// llama.cpp took settings that break this rule. Whatever then goes wrong, the missing check is the bug.
+    Unrefused(String),
     /// Nothing is known but the verdict.
     Verdict(Verdict),
 }
@@ -132,6 +134,9 @@ fn is_assertion(message: &str) -> bool {
 impl Site {
     /// `is_shrunk` says that the case needs all that it has.
     pub fn of(case: &Case, comparison: &Comparison, trace: Option<&Trace>, is_shrunk: bool, build: &str) -> Site {
+        if let Some(rule) = rules::broken_rule(case).filter(|_| comparison.verdict >= Verdict::Wrong) {
+            return Site::Unrefused(rule);
+        }
         let call = [&case.b, &case.a].into_iter().find_map(|run| run.route.last_cache_call());
         // Sides that differ in nothing but their cache calls need no shrinking to blame those.
         let call = call.filter(|_| is_shrunk || (case.relation != Relation::Given && case.a.route != case.b.route));
@@ -158,6 +163,7 @@ impl Site {
     pub fn likeness(&self, other: &Site) -> Likeness {
         match (self, other) {
             (Site::Failure(ours), Site::Failure(theirs)) => ours.likeness(theirs),
+            (Site::Unrefused(_), _) if self == other => Likeness::Same,
             (Site::CacheCall(_), _) if self == other => Likeness::Similar,
             (Site::Operation { name, weights }, Site::Operation { name: other, weights: others })
                 if name == other
@@ -196,6 +202,7 @@ impl fmt::Display for Site {
                     }
                 }
             }
+            Site::Unrefused(rule) => write!(f, "not refused: {rule}"),
             Site::CacheCall(call) => write!(f, "wrong: {call}"),
             Site::Operation { name, weights: None } => write!(f, "wrong: {name}"),
             Site::Operation { name, weights: Some(weights) } => write!(f, "wrong: {name} of {weights}"),

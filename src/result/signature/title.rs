@@ -25,6 +25,9 @@ impl Finding {
                 };
                 detail = site.message.clone();
             }
+            Site::Unrefused(rule) => {
+                return format!("Settings that should be refused are taken, and end in `{verdict}`: {rule}");
+            }
             Site::CacheCall(call) => title = format!("{call} leads to {outcome}"),
             Site::Operation { name, .. } => {
                 title = format!("{name} {} {outcome}", if name == Tensor::SEVERAL { "give" } else { "gives" });

@@ -5,6 +5,7 @@ mod findings;
 mod gate;
 mod kernels;
 mod stored;
+mod stretches;
 mod time;
 
 use std::sync::Arc;

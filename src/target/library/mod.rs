@@ -14,10 +14,9 @@ use engine::LibraryEngine;
 use launcher::Launcher;
 use worker::Worker;
 
-use super::capabilities::switches;
 use super::locate::{Parts, Stamp};
 use super::watch::Watch;
-use super::{Build, Capabilities, Engine, Setup, Target};
+use super::{Build, Capabilities, Engine, Setup, Target, switches};
 use crate::case::Knob;
 use crate::error::{Result, bad_input};
 use crate::result::{BuildInfo, Stage, Stop};
@@ -55,8 +54,12 @@ impl Library {
         let Description { devices, knobs, architectures, teaches, types, max_sequences, system, version } =
             ask_what_it_has(&launcher, environment)?;
         let knobs = knobs.iter().filter_map(|name| Knob::named(name)).chain([Knob::Chunks]);
+        let variables = switches::names_in(
+            launcher.parts().map_or_else(|| Vec::from_iter(std::env::current_exe()), Parts::libraries),
+        );
         let capabilities = Capabilities {
-            knobs: knobs.chain(switches(&devices, launcher.parts())).collect(),
+            knobs: knobs.chain(switches::knobs(&devices, &variables)).collect(),
+            variables,
             other_flags: None,
             devices,
             max_sequences,
@@ -109,6 +112,7 @@ impl Target for Library {
             sha256: parts.map(Parts::sha256).unwrap_or_default(),
             devices: self.capabilities.devices.clone(),
             system: self.system.clone(),
+            ..BuildInfo::default()
         }
     }
 

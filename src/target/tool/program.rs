@@ -14,8 +14,8 @@ use crate::error::{Result, bad_input};
 use crate::result::{BuildInfo, Device, Stop};
 use crate::sys::terminal::note;
 use crate::sys::{Child, Ending, host, libraries};
-use crate::target::capabilities::switches;
 use crate::target::locate::{Parts, Stamp};
+use crate::target::switches;
 use crate::target::watch::Watch;
 use crate::target::{Capabilities, Engine, Setup, Target, process};
 
@@ -61,6 +61,7 @@ impl Tool {
             flags: BTreeMap::new(),
             capabilities: Capabilities {
                 knobs: BTreeSet::new(),
+                variables: switches::names_in(parts.stamp().into_iter().map(|(path, _)| path)),
                 other_flags: None,
                 devices: Vec::new(),
                 max_sequences: MAX_SEQUENCES,
@@ -98,7 +99,7 @@ impl Tool {
         }
         devices.push(cpu);
         let flags = Knob::ALL.iter().copied().filter(|knob| tool.has(*knob));
-        let knobs = flags.chain(switches(&devices, Some(parts))).collect();
+        let knobs = flags.chain(switches::knobs(&devices, &tool.capabilities.variables)).collect();
         let other_flags = Some(tool.flags.keys().cloned().collect());
         tool.capabilities = Capabilities { knobs, other_flags, devices, ..tool.capabilities };
         Ok(tool)
@@ -210,7 +211,7 @@ impl Target for Tool {
             version: self.parts.version(&self.setup.cache).unwrap_or("unknown".into()),
             sha256: self.parts.sha256(),
             devices: self.capabilities.devices.clone(),
-            system: String::new(),
+            ..BuildInfo::default()
         }
     }
 

@@ -1,0 +1,61 @@
+//! Draws a case for a stretch, within the time and memory that it may take.
+
+use rand::Rng;
+
+use super::models::Purpose;
+use super::scheduler::{Candidate, Scheduler, twice};
+use crate::case::{Case, Relation, cost};
+use crate::error::Result;
+use crate::generate::{self, Constraints, Length, Stretch};
+use crate::target::Models;
+
+const ATTEMPTS: usize = 32;
+const ATTEMPTS_A_MODEL: usize = 4;
+/// The share of large cases that are audited. Their quantized weights leave logits too noisy to show much.
+const LARGE_AUDITS: f64 = 0.4;
+
+impl Scheduler<'_> {
+    /// With its estimate, which is at most `most_seconds`.
+    pub(super) fn stretched(
+        &mut self,
+        models: &Models,
+        stretch: Stretch,
+        most_seconds: f64,
+    ) -> Result<Option<(Candidate, f64)>> {
+        let (space, offers) = (&self.search.space, |relation| self.search.space.relations.contains(&relation));
+        let (purpose, length) = match stretch {
+            Stretch::Large => (Purpose::RealProportions(self.budget.parameters_for(most_seconds)), Length::Medium),
+            Stretch::Threads => (Purpose::ManyThreads, Length::Tiny),
+            Stretch::Far => (Purpose::LongCase, Length::Long),
+        };
+        let mut pair = None;
+        for attempt in 0..ATTEMPTS {
+            // Costly knobs are no reason to pass a model over.
+            if attempt % ATTEMPTS_A_MODEL == 0 {
+                let drawn = || self.turns.next(None, purpose, &mut self.random).map(twice);
+                pair = self.search.models.clone().or_else(drawn);
+            }
+            let Some(pair) = &pair else { continue };
+            let facts = models.facts(&pair[0])?;
+            let relation = match stretch {
+                Stretch::Threads if offers(Relation::Threads) => Relation::Threads,
+                Stretch::Large if offers(Relation::Kernels) && self.random.random_bool(LARGE_AUDITS) => {
+                    Relation::Kernels
+                }
+                _ => self.next_relation(length, &facts, None),
+            };
+            let wanted =
+                Constraints { models: pair, facts: &facts, relation, length, loaded: None, stretch: Some(stretch) };
+            let is_in_reach = |case: &Case| self.search.reach.as_ref().is_none_or(|reach| reach.has_case(case, &facts));
+            let Some(case) = generate::draw(space, wanted, &mut self.random).filter(is_in_reach) else { continue };
+            let has_room = case.runs().all(|run| cost::bytes(run, &facts) <= self.search.run_bytes);
+            let length = Length::of_chunk(case.chunk_tokens());
+            let candidate = Candidate { stretch: Some(stretch), ..Candidate::new(case, &facts, length) };
+            let estimate = self.budget.estimate(&candidate);
+            if has_room && estimate <= most_seconds {
+                return Ok(Some((candidate, estimate)));
+            }
+        }
+        Ok(None)
+    }
+}
