@@ -36,6 +36,7 @@ foreach(library llama ggml-cpu)
     set_property(TARGET ${library} APPEND PROPERTY LINK_DEPENDS ${PROJECT_SOURCE_DIR}/counters.ld)
 endforeach()
 target_compile_options(llama PRIVATE -O1)
+target_compile_options(ggml-cpu PRIVATE -O3)
 target_sources(ggml-cpu PRIVATE ${PROJECT_SOURCE_DIR}/turns.c)
 target_link_options(ggml-cpu PRIVATE LINKER:--wrap=GOMP_parallel,--wrap=GOMP_barrier)
 

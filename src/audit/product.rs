@@ -68,7 +68,7 @@ impl Weights {
         Weights { values, sizes, offsets }
     }
 
-    /// `drift` is the share of the value that a long sum may lose.
+    /// `drift` is the share of its largest partial sum that a long sum may lose. None is over that of the terms of one sign.
     fn times(&self, rounded: &Rounded, slack: f64, drift: f64) -> Exact {
         let (value, size) = (
             sum_of_products(&self.values, &rounded.values),
@@ -78,7 +78,11 @@ impl Weights {
         let along =
             |sizes: &[f64], doubts: &[f64]| if doubts.is_empty() { 0.0 } else { sum_of_products(sizes, doubts) };
         let doubt = along(&self.sizes, &rounded.doubts) + along(&self.offsets, &rounded.residues) + scattered.sqrt();
-        Exact { value, size, slack: doubt + size * (slack + sum_slack(self.values.len())) + drift * value.abs() }
+        Exact {
+            value,
+            size,
+            slack: doubt + size * (slack + sum_slack(self.values.len())) + drift * size.midpoint(value.abs()),
+        }
     }
 }
 

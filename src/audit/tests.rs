@@ -58,6 +58,20 @@ fn one_bad_value_in_a_product_is_seen_wherever_it_lies() {
     }
 }
 
+#[test]
+fn a_devices_product_over_a_cache_may_round_its_sum_to_f16_after_every_sixteen_terms() {
+    let excess = |values: &[f32], spoil: f32| {
+        let add = |sum: f16, terms: &[f32]| f16::from_f32(sum.to_f32() + terms.iter().sum::<f32>());
+        let sum = values.chunks(16).fold(f16::ZERO, add).to_f32() + spoil;
+        let inputs = vec![array([values.len(), 1], values.into()), array([values.len(), 1], vec![1.0; values.len()])];
+        let node = Node { is_coarse: true, ..node("MUL_MAT", inputs, array([1, 1], vec![sum])) };
+        Checker::default().check(&node).unwrap().excess()
+    };
+    // The sum is large on its way, and nearly nothing at its end.
+    assert!(excess(&[vec![1.06; 4000], vec![-1.0; 4240]].concat(), 0.0) < 1.0);
+    assert!(excess(&[1.0, -1.0].repeat(64), 2.0) > 1.0);
+}
+
 /// Of attention over equal scores to these values, whose output is `spoil` of their mean as an F16 sums it.
 fn excess_of_attention(values: &[f32], spoil: impl Fn(f32) -> f32) -> f64 {
     let halves = |shape: [usize; 2], values: &[f32]| {

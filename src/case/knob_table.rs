@@ -80,6 +80,8 @@ pub struct Spec {
     pub simplest: Option<&'static str>,
     pub scope: Scope,
     pub draw: Draw,
+    /// Whether a side may set it on a build that lacks it, as it may any variable that is no knob.
+    pub may_be_lacking: bool,
     /// The field that it sets, among the parameters of its scope. A flag without one is written out in adapter.c and
     /// in report/settings.rs.
     pub field: Option<(&'static str, Conversion)>,
@@ -100,7 +102,18 @@ const fn flag(
     scope: Scope,
     help: &'static str,
 ) -> Spec {
-    Spec { name, flags, kind, default: None, simplest: None, scope, draw: Draw::Never, field: None, help }
+    Spec {
+        name,
+        flags,
+        kind,
+        default: None,
+        simplest: None,
+        scope,
+        draw: Draw::Never,
+        may_be_lacking: false,
+        field: None,
+        help,
+    }
 }
 
 const fn switch(name: &'static str, backend: &'static str, help: &'static str) -> Spec {
@@ -109,7 +122,7 @@ const fn switch(name: &'static str, backend: &'static str, help: &'static str) -
 
 /// One that leaves the right answer as it is, but for rounding.
 const fn switched(name: &'static str, value: &'static str, backend: &'static str, help: &'static str) -> Spec {
-    switch(name, backend, help).drawn(Draw::Switched(value))
+    Spec { may_be_lacking: true, draw: Draw::Switched(value), ..switch(name, backend, help) }
 }
 
 const fn count(min: u32, max: u32) -> Kind {
@@ -158,7 +171,7 @@ macro_rules! knobs {
 
         static TABLE: &[Spec] = {
             use Conversion::{Constant, FalseIfOn, Float, Integer, Reciprocal, TrueIfOn};
-            use Draw::{Batching, Placement, Threads};
+            use Draw::{Batching, Placement, Switched, Threads};
             use Kind::{Choice, Number};
             use Scope::{Context, Model, Run};
             &[$($spec),*]
@@ -240,25 +253,32 @@ knobs! {
         .sets("yarn_beta_fast", Float);
 
     NoGraphReuse = switch("LLAMA_GRAPH_REUSE_DISABLE", "CPU", "build the graph anew for each ubatch").sometimes(3, &["1"]);
-    NoAttentionRotation = switched("LLAMA_ATTN_ROT_DISABLE", "1", "CPU", "don't rotate a quantized cache");
+    NoAttentionRotation = switch("LLAMA_ATTN_ROT_DISABLE", "CPU", "don't rotate a quantized cache")
+        .drawn(Switched("1"));
     NoCacheRows = switched("LLAMA_KV_ROWS_DISABLE", "1", "CPU", "attend over the whole unified cache");
     NoTiledProducts = switched("GGML_CPU_TILED_MM", "0", "CPU", "don't multiply K-quants and IQ types in tiles");
     ForcedTiledProducts = switched("GGML_CPU_TILED_MM_FORCE", "1", "CPU", "use those tiles for few tokens too");
     NoCpuFusion = switch("GGML_CPU_DISABLE_FUSION", "CPU", "don't fuse CPU operations").sometimes(2, &["1"]);
     NoCudaGraphs = switch("GGML_CUDA_DISABLE_GRAPHS", "CUDA", "don't capture CUDA graphs").sometimes(2, &["1"]);
     NoCudaFusion = switch("GGML_CUDA_DISABLE_FUSION", "CUDA", "don't fuse CUDA kernels").sometimes(1, &["1"]);
-    NoCudaPinning = switched("GGML_CUDA_NO_PINNED", "1", "CUDA", "don't pin host memory");
-    CudaGraphOptimizer = switched("GGML_CUDA_GRAPH_OPT", "1", "CUDA", "run branches of the graph on several streams");
+    NoCudaPinning = switch("GGML_CUDA_NO_PINNED", "CUDA", "don't pin host memory")
+        .drawn(Switched("1"));
+    CudaGraphOptimizer = switch("GGML_CUDA_GRAPH_OPT", "CUDA", "run branches of the graph on several streams")
+        .drawn(Switched("1"));
     WholeCudaGraphs = switched("GGML_CUDA_GRAPH_CHUNK_SIZE", "0", "CUDA", "capture each graph in one piece");
     NoCudaOverlap = switched("GGML_CUDA_PDL", "0", "CUDA", "don't overlap dependent kernel launches");
     CublasType = switched("GGML_CUDA_CUBLAS_COMPUTE_TYPE", "f32", "CUDA", "the type in which cuBLAS computes");
     CudaAllReduce = switched("GGML_CUDA_ALLREDUCE", "none", "CUDA", "how devices add their parts up");
     CudaDevices = switch("GGML_CUDA_DEVICES", "CUDA", "number of devices to present, virtual ones too").drawn(Placement);
     NoVulkanFusion = switch("GGML_VK_DISABLE_FUSION", "Vulkan", "don't fuse Vulkan shaders").sometimes(1, &["1"]);
-    NoVulkanAsync = switched("GGML_VK_DISABLE_ASYNC", "1", "Vulkan", "wait for each Vulkan submission");
-    NoVulkanReordering = switched("GGML_VK_DISABLE_GRAPH_OPTIMIZE", "1", "Vulkan", "don't reorder the Vulkan graph");
-    NoVulkanCoopmat = switched("GGML_VK_DISABLE_COOPMAT", "1", "Vulkan", "don't use cooperative matrices");
-    NoVulkanF16 = switched("GGML_VK_DISABLE_F16", "1", "Vulkan", "don't compute in F16");
+    NoVulkanAsync = switch("GGML_VK_DISABLE_ASYNC", "Vulkan", "wait for each Vulkan submission")
+        .drawn(Switched("1"));
+    NoVulkanReordering = switch("GGML_VK_DISABLE_GRAPH_OPTIMIZE", "Vulkan", "don't reorder the Vulkan graph")
+        .drawn(Switched("1"));
+    NoVulkanCoopmat = switch("GGML_VK_DISABLE_COOPMAT", "Vulkan", "don't use cooperative matrices")
+        .drawn(Switched("1"));
+    NoVulkanF16 = switch("GGML_VK_DISABLE_F16", "Vulkan", "don't compute in F16")
+        .drawn(Switched("1"));
     NoVulkanCoopmat2 = switched("GGML_VK_DISABLE_COOPMAT2", "1", "Vulkan", "don't use NVIDIA's cooperative matrices");
     NoVulkanIntegerDot = switched("GGML_VK_DISABLE_INTEGER_DOT_PRODUCT", "1", "Vulkan", "don't use integer dot products");
     NoVulkanBf16 = switched("GGML_VK_DISABLE_BFLOAT16", "1", "Vulkan", "don't use native BF16");
@@ -276,7 +296,8 @@ knobs! {
     NoVulkanMappedMemory = switched("GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM", "1", "Vulkan", "don't map video memory");
     VulkanDevices = switch("GGML_VK_VISIBLE_DEVICES", "Vulkan", "Vulkan devices to present");
     NoMetalFusion = switch("GGML_METAL_FUSION_DISABLE", "Metal", "don't fuse Metal kernels").sometimes(1, &["1"]);
-    NoMetalConcurrency = switched("GGML_METAL_CONCURRENCY_DISABLE", "1", "Metal", "run Metal kernels in turn");
+    NoMetalConcurrency = switch("GGML_METAL_CONCURRENCY_DISABLE", "Metal", "run Metal kernels in turn")
+        .drawn(Switched("1"));
     NoMetalReordering = switched("GGML_METAL_GRAPH_OPTIMIZE_DISABLE", "1", "Metal", "don't reorder the Metal graph");
     NoMetalTensors = switched("GGML_METAL_TENSOR_DISABLE", "1", "Metal", "don't use the Metal tensor API");
     NoMetalBf16 = switched("GGML_METAL_BF16_DISABLE", "1", "Metal", "don't use BF16 on the device");

@@ -44,7 +44,10 @@ fn the_page_of_knobs_lists_the_knob_table() {
 #[test]
 fn the_page_on_searching_lists_the_relation_table() {
     let row = |relation: &Relation| {
-        let knobs = code(relation.knobs().iter().map(|knob| knob.spelling()));
+        let knobs = match relation {
+            Relation::Switch => "the other mutated [switches](knobs.md#the-table)".into(),
+            _ => code(relation.knobs().iter().map(|knob| knob.spelling())),
+        };
         format!("| `{relation}` | {} | {} | {knobs} |\n", relation.help(), relation.expect())
     };
     let head = "| Relation | What differs | Expects | Knobs |\n|---|---|---|---|\n";

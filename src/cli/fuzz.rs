@@ -65,7 +65,7 @@ pub struct Arguments {
     /// Stop after this many new findings
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     max_findings: u32,
-    /// The most tokens that one run decodes [default: 8192, and in a few runs as many as there is time for]
+    /// The most tokens that one run decodes. Without it, a few runs go as far as there is time for [default: 8192]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(3..=i64::from(limits::MAX_CHUNK_TOKENS)))]
     max_tokens: Option<u32>,

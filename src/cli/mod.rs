@@ -51,7 +51,7 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Search for cases on which two sides disagree, then shrink and save them
-    Fuzz(fuzz::Arguments),
+    Fuzz(Box<fuzz::Arguments>),
     /// Shrink and save one case: a finding, or the arguments of `compare`
     Shrink(shrink::Arguments),
     /// Run one text on two sides, and give a verdict
@@ -147,7 +147,7 @@ fn run() -> Result<Exit> {
     match cli.command {
         Command::Completions(arguments) => manual::completions(arguments),
         Command::Man => manual::man(),
-        Command::Fuzz(arguments) => fuzz::run(arguments),
+        Command::Fuzz(arguments) => fuzz::run(*arguments),
         Command::Shrink(arguments) => shrink::run(arguments),
         Command::Audit(arguments) => audit::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),

@@ -192,15 +192,24 @@ impl<'a> Progress<'a> {
         ]
     }
 
+    /// The build's architectures that had no comparison, though they might have.
+    fn unreached(&self) -> Vec<String> {
+        let uncompared = self.totals.learned.iter().filter(|family| !self.totals.families.contains_key(*family));
+        self.search
+            .iter()
+            .flat_map(|search| &search.catalog)
+            .flat_map(Catalog::unlearned)
+            .chain(uncompared.cloned())
+            .collect()
+    }
+
     fn notes(&self, search: &Search) -> Vec<String> {
         let Totals { skipped, dropped, unloadable, unconfirmed, untried, repeats, .. } = &self.totals;
         let mut notes = self.remarks.clone();
-        let unlearned = search.catalog.iter().flat_map(Catalog::unlearned).count() as u64;
-        notes.extend(
-            (unlearned > 0).then(|| {
-                format!("{} not reached; a longer run learns them", print::counted(unlearned, "architecture"))
-            }),
-        );
+        let unreached = self.unreached().len() as u64;
+        notes.extend((unreached > 0).then(|| {
+            format!("{} of the build had no turn; a longer run reaches them", print::counted(unreached, "architecture"))
+        }));
         for (is_causal, why) in
             [(true, "no model could be made of them (`model list --build` says why)"), (false, "they are not causal")]
         {
@@ -340,7 +349,7 @@ impl<'a> Progress<'a> {
             "findings": totals.findings.iter().map(finding).collect::<Vec<_>>(),
             "unconfirmed": totals.unconfirmed, "dropped_models": totals.dropped, "skipped": totals.skipped,
             "left_out": BTreeMap::from_iter(totals.left_out.iter().map(|(name, cause)| (name, cause.to_string()))),
-            "unlearned": self.search.and_then(|search| search.catalog.as_ref()).map(Catalog::unlearned).unwrap_or_default(),
+            "unreached": self.unreached(),
             "unloadable": totals.unloadable, "warnings": self.warnings,
             "coverage": {
                 "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,

@@ -150,6 +150,7 @@ impl Space {
         let none_free = !knobs.is_empty() && !knobs.iter().any(|knob| self.is_free(*knob));
         match pinned {
             Some(knob) if all_needed || none_free => Some(format!("{} is pinned", knob.spelling())),
+            _ if none_free && relation == Switch => Some("the build has no such switch".into()),
             _ if none_free => Some(format!("the build lacks {}", knobs[0].spelling())),
             _ => match relation.spec().needs {
                 Needs::Device if !self.has_device() => Some("there is no device".into()),

@@ -52,7 +52,8 @@ pub const WHEN_READ: &[(&str, &str)] = &[
     ("attention.gate_lora_rank", "u32:low_rank"),
     ("full_attention_interval", "u32:2"),
     ("kda.gate_lower_bound", "f32:-5"),
-    ("token_shift_count", "u32:2 | u32:1"),
+    // Those that need two say so, while those that need one take two and go wrong.
+    ("token_shift_count", "u32:1 | u32:2"),
 ];
 
 /// An architecture that can do without one of these gets it as an option of this name.

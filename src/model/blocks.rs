@@ -265,9 +265,11 @@ fn unsigned_e4m3(number: f32) -> u8 {
     }
 }
 
-/// Where a type's F16 scale lies, where that of its offsets does and how large it is beside the first, and the
-/// deviation of its values when every other byte is random and the scale is 1.
-fn scale_layout(stored_as: TensorType) -> Option<(usize, Option<(usize, f32)>, f32)> {
+/// Where the scale of a block's offsets lies, and how large it is beside that of the codes.
+type Offsets = Option<(usize, f32)>;
+
+/// Where a type's F16 scale lies, and the deviation of its values when every other byte is random and the scale is 1.
+fn scale_layout(stored_as: TensorType) -> Option<(usize, Offsets, f32)> {
     Some(match stored_as {
         TensorType::Q4_0 => (0, None, 4.64),
         TensorType::Q4_1 => (0, Some((2, -7.5)), 4.61),

@@ -14,8 +14,9 @@ const ATTEMPTS: usize = 200;
 const SMALL: u64 = 250_000;
 const MEDIUM: u64 = 900_000;
 const LARGE: u64 = 3_000_000;
-/// A model of real proportions is at least this wide, and takes at most these bytes.
-const REAL_WIDTH: u32 = 1024;
+/// Some leave a partial tile, or hold an odd number of blocks.
+const REAL_WIDTHS: [u32; 12] = [1024, 1120, 1280, 1536, 1792, 2048, 2304, 2880, 3072, 4096, 5120, 8192];
+/// The most that a model of real proportions takes.
 const REAL_BYTES: u64 = 96 << 20;
 
 fn pick<T: Copy>(items: &[T], rng: &mut impl Rng) -> T {
@@ -67,8 +68,8 @@ fn real_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
     match range.dimension {
         // One layer may be a dense one that comes before the experts.
         Layers => &range.drawn[..range.drawn.len().min(2)],
-        // Some leave a partial tile, or hold an odd number of blocks.
-        Width => &[1024, 1120, 1280, 1536, 1792, 2048, 2304, 2880, 3072, 4096, 5120, 8192],
+        // The draws lean towards the least, so that is chosen here.
+        Width => &REAL_WIDTHS[rng.random_range(0..12u32).min(rng.random_range(0..16)) as usize..],
         // Each of many experts is narrow.
         FeedForward => &[96, 256, 288, 768, 1024, 1056, 1280, 1408, 1792, 2048, 2880, 4096, 4864, 8192],
         Experts if rng.random_bool(0.5) => &[128, 160, 256, 384, 512],
@@ -120,7 +121,7 @@ impl Family {
     pub fn draw_real(&self, weights: WeightType, pinned: &Shape, most: u64, rng: &mut impl Rng) -> Option<Recipe> {
         let plain = self.draw_all_but_shape(weights, rng);
         let is_real =
-            |recipe: &Recipe| self.width(&recipe.shape) >= REAL_WIDTH || pinned.contains_key(&Dimension::Width);
+            |recipe: &Recipe| self.width(&recipe.shape) >= REAL_WIDTHS[0] || pinned.contains_key(&Dimension::Width);
         let fits = |facts: ModelFacts| (1..=most).contains(&facts.active_parameters) && facts.bytes <= REAL_BYTES;
         self.shapes(plain, pinned, real_values, rng).find(|recipe| is_real(recipe) && fits(recipe.facts()))
     }

@@ -150,6 +150,9 @@ impl Layers {
         needed.iter().for_each(|layer| _ = take(*layer, false));
         needed.extend(all.filter(|layer| !self.lends_cache(*layer) && take(*layer, true)));
 
+        // Layers without tensors run those of others again, by a rule that only llama.cpp knows.
+        needed.extend((0..self.kinds.len()).filter(|_| self.tensors.iter().any(Vec::is_empty)));
+
         let runs: BTreeSet<usize> = needed.iter().map(|layer| layer / self.stride).collect();
         let last = needed.last().copied().unwrap_or(0);
         (0..=last).filter(|layer| runs.contains(&(layer / self.stride))).collect()

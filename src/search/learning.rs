@@ -53,6 +53,7 @@ impl<'a> Learning<'a> {
             None => self.surveyor = None,
             Some(Surveyed::Written) => {}
             Some(Surveyed::LeftOut(architecture, cause)) => events.tell(Event::LeftOut { architecture, cause }),
+            Some(Surveyed::Learned(family)) if self.search.aim.examples(&family).is_empty() => {}
             Some(Surveyed::Learned(family)) => {
                 self.cases_to_wait = CASES_BETWEEN;
                 events.tell(Event::OnOffer(family.name().to_owned()));

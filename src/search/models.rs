@@ -81,7 +81,7 @@ impl<'a> ModelTurns<'a> {
     }
 
     pub fn introduce(&mut self, family: Family) {
-        self.newcomer = (!self.search.aim.examples(&family).is_empty()).then_some((family, NEWCOMER_MODELS));
+        self.newcomer = Some((family, NEWCOMER_MODELS));
     }
 
     pub fn note_comparison(&mut self, family: &str) {

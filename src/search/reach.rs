@@ -56,6 +56,8 @@ impl Reach {
                     audit.operations().any(|op| wanted.iter().any(|name| name.eq_ignore_ascii_case(op)))
                 }
                 Some(Err(it)) if it.is_lack_of_support() || Verdict::of_failure(&it) == Verdict::Skipped => false,
+                // Of so many architectures, some fail on any build.
+                Some(Err(_)) if matches!(&run.model, Model::Generated(recipe) if recipe.blueprint.is_some()) => false,
                 _ => {
                     is_whole = false;
                     true

@@ -27,6 +27,7 @@ pub struct Totals {
     pub dropped: u64,
     /// Families that each build doesn't load.
     pub unloadable: BTreeMap<String, BTreeSet<String>>,
+    pub learned: BTreeSet<String>,
     /// Architectures that no model can be made of.
     pub left_out: BTreeMap<String, LeftOut>,
     pub learning: Duration,
@@ -69,7 +70,7 @@ impl Totals {
                 let fits = self.skipped.len() < MAX_REASONS || self.skipped.contains_key(&reason);
                 count(&mut self.skipped, if fits { &reason } else { "other reasons" });
             }
-            Event::OnOffer(family) => _ = self.families.entry(family).or_default(),
+            Event::OnOffer(family) => drop(self.learned.insert(family)),
             Event::LeftOut { architecture, cause } => drop(self.left_out.insert(architecture, cause)),
             Event::Learned(time) => self.learning += time,
             Event::Dropped => self.dropped += 1,

@@ -8,7 +8,7 @@ use super::library::{self, Library};
 use super::locate::Stamp;
 use super::tool::Tool;
 use super::{Capabilities, Engine, EngineChoice, Setup, Target, locate, switches};
-use crate::case::{Draw, Knob, Side};
+use crate::case::{Knob, Side};
 use crate::error::{Result, bad_input};
 use crate::result::BuildInfo;
 use crate::sys::terminal::note;
@@ -122,9 +122,7 @@ impl Build {
             Some(taken) => (flags.find(|flag| !taken.contains(&flag.replace('_', "-"))))
                 .map(|flag| format!("{flag}: the llama-perplexity of {} doesn't list it", self.name)),
         };
-        // People leave such switches in their shells, and a build that doesn't read one gives the same answers.
-        let is_needed =
-            |knob: Knob, value| knob.spec().default != Some(value) && !matches!(knob.spec().draw, Draw::Switched(_));
+        let is_needed = |knob: Knob, value| knob.spec().default != Some(value) && !knob.spec().may_be_lacking;
         let lacking = side.knobs.iter().find(|(knob, value)| !capabilities.has(*knob) && is_needed(*knob, *value));
         (refused.map(|flag| format!("unknown flag {flag}")))
             .or(lacking.map(|(knob, _)| format!("the build {} lacks {}; leave it out", self.name, knob.spelling())))

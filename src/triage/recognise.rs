@@ -196,6 +196,9 @@ fn reduced(suspect: &Suspect, bug: &Bug) -> Option<Case> {
     }
     if family(&known.trigger).is_some_and(|name| family(&suspect.conditions) != Some(name)) {
         let (recipe, of_bug) = (case.recipe()?, bug.finding.minimal.case.recipe()?.family().ok()?);
+        // A family with a mistake of its own gives wrong values whatever is moved to it, which proves nothing.
+        let is_learned = recipe.blueprint.is_some() || of_bug.blueprint().is_some();
+        (!is_learned || known.site.failure().is_some()).then_some(())?;
         let moved = recipe.moved_to(&of_bug).filter(|moved| !moved.facts().has_memory_beyond(&recipe.facts()))?;
         case = case.with_model(&Model::Generated(moved));
     }

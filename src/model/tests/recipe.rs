@@ -56,7 +56,7 @@ fn the_later_types_the_mixes_and_each_option_give_frozen_bytes() {
             hash.update(recipe.to_gguf().unwrap());
         }
     }
-    assert_eq!(hex::encode(hash.finalize()), "FROZEN");
+    assert_eq!(hex::encode(hash.finalize()), "5c1113e602598c48500885bb8076585459e3f14b9366fbdd1cd06c46d98fb72d");
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn models_of_real_proportions_are_wide_and_have_very_many_experts_or_very_few() 
     let rng = &mut ChaCha8Rng::seed_from_u64(1);
     let mut draw = |family: Family| family.draw_real(WeightType::Q4_0, &Default::default(), 20_000_000, rng);
     let all = Vec::from_iter((0..8).flat_map(|_| Family::all_written()).filter_map(&mut draw).map(|it| it.facts()));
-    assert!(all.len() > 90 && all.iter().all(|facts| facts.width >= 1024 && facts.active_parameters <= 20_000_000));
+    assert!(all.len() > 75 && all.iter().all(|facts| facts.width >= 1024 && facts.active_parameters <= 20_000_000));
     assert!(all.iter().any(|facts| facts.experts >= 256) && all.iter().any(|facts| facts.experts == 2));
     assert!(all.iter().any(|facts| facts.width / 32 % 2 == 1) && all.iter().any(|facts| facts.width >= 4096));
 }
@@ -96,9 +96,9 @@ fn facts_tell_the_kinds_of_model_apart() {
 
 #[test]
 fn drawn_recipes_are_mostly_small_and_cover_every_type_and_head_size() {
-    let recipes = drawn(900);
+    let recipes = drawn(2700);
     assert!(recipes.iter().all(|recipe| recipe.validate().is_ok()));
-    assert!(recipes.iter().filter(|recipe| recipe.facts().bytes < 1 << 20).count() > 700);
+    assert!(recipes.iter().filter(|recipe| recipe.facts().bytes < 1 << 20).count() > 2100);
     assert_eq!(BTreeSet::from_iter(recipes.iter().map(|recipe| recipe.weights)).len(), WeightType::ALL.len());
     let head_sizes = BTreeSet::from_iter(recipes.iter().map(|recipe| recipe.get(HeadSize)));
     assert_eq!(head_sizes, BTreeSet::from([0, 32, 64, 80, 96, 128, 256]));
