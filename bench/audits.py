@@ -67,15 +67,17 @@ def real(side: str) -> bool:
 def cost(side: str, folder: Path) -> bool:
     """A `repeat` case is two plain runs, and a `kernels` case is a plain run and an audited one."""
     heading("Model", "Tokens", "An audited run against a plain one")
-    models = [(f"SmolLM2 {weights}", smollm2(weights), 128, 4) for weights in REAL_TYPES]
+    models = [(f"SmolLM2 {weights}", smollm2(weights), 128, 12) for weights in REAL_TYPES]
     for family in ["llama", "gpt-oss", "mamba2", "qwen3next"]:
-        models += [(f"generated {family}", model(folder, family), tokens, 40) for tokens in (32, 512)]
+        models += [(f"generated {family}", model(folder, family), tokens, 12_800 // tokens + 60) for tokens in (32, 512)]
     ratios: list[float] = []
     for name, path, tokens, runs in models:
         flags = [*PINS, *shlex.split(f"-c {tokens} -b {tokens} -ub {tokens} --chunks 1 -fa on")]
         search: list[Word] = ["-m", path, "--a", f"{SWITCHES} {side}", "--runs", runs, "-j", 1, "--seed", 1]
+        # In one search the two take turns, so a machine whose speed drifts slows both alike.
+        records = logged(folder, *search, "--vary", "repeat,kernels", "--", *flags)[1]
         repeat, kernels = (
-            statistics.median(it["seconds"] for it in logged(folder, *search, "--vary", relation, "--", *flags)[1])
+            statistics.median(it["seconds"] for it in records if it["relation"] == relation)
             for relation in ("repeat", "kernels")
         )
         ratios.append(2 * kernels / repeat - 1)

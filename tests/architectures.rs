@@ -69,7 +69,7 @@ fn options_choose_other_tensors_and_other_operations() {
     sandbox.run("model new qwen2moe -o m.gguf --with wings").refuses(&["wings", "fused_qkv"]);
 }
 
-/// This is `cogvlm-views` in docs/llama-cpp-bugs.md.
+/// This is `cogvlm-output-rows` in docs/llama-cpp-bugs.md.
 #[test]
 fn a_finding_on_a_learned_architecture_is_shrunk_and_replays_without_learning() {
     let sandbox = Sandbox::new();
@@ -87,4 +87,19 @@ fn an_operation_that_no_hand_written_family_has_is_reached_through_the_learned_o
     let line = "fuzz --op RWKV_WKV6 --vary kernels --max-tokens 16 --runs 10 --seed 1 -j 1 --json";
     let families = &Sandbox::new().run(line).exits(0).json()["coverage"]["families"];
     assert_eq!(families["rwkv6"], 10, "{families}");
+}
+
+#[test]
+fn a_model_that_sees_absolute_positions_is_not_blamed_for_a_shift() {
+    let sandbox = Sandbox::new();
+    let search = |families: &str| {
+        sandbox.run(&format!(
+            "fuzz --family {families} --type f32 --vary shift --max-tokens 24 --runs 120 --max-findings 1 --seed 1 -j 1 \
+             --json -- -ctk f16 -ctv f16"
+        ))
+    };
+    let verdicts = &search("starcoder,maincoder,hunyuan-dense").exits(0).json()["coverage"]["verdicts"];
+    assert!(verdicts["rounding"].as_u64().unwrap() > 100, "{verdicts}");
+    // This one sees relative positions alone, and llama.cpp rotates keys that it never rotated.
+    search("baichuan").exits(1);
 }

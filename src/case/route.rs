@@ -20,6 +20,16 @@ impl Route {
         self.steps.is_empty()
     }
 
+    /// The whole chunk from a later position on, with no call on the cache.
+    pub(crate) fn starting_at(position: u32) -> Route {
+        Route { steps: vec![Step::Shift { sequence: 0, to: position }, Step::decode(0, None)] }
+    }
+
+    /// The furthest that it moves any sequence.
+    pub(crate) fn latest_start(&self) -> u32 {
+        self.steps.iter().map(|step| if let Step::Shift { to, .. } = step { *to } else { 0 }).max().unwrap_or(0)
+    }
+
     /// The same text in the same calls and nothing else, which must give the same answer. For a route that does
     /// nothing else, that is the plain one.
     pub fn reference(&self) -> Route {

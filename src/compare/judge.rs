@@ -1,7 +1,7 @@
 //! The extra runs that tell `rounding` from `wrong`: measuring the noise, and second opinions.
 
 use super::{Harness, Kept, Mode, Which};
-use crate::case::{Case, Knob, Model, Run, Text, rules};
+use crate::case::{Case, Knob, Model, Route, Run, Text, rules};
 use crate::error::Result;
 use crate::model::{ModelFacts, Recipe};
 use crate::result::{Comparison, Difference, KeptRows, Level, Noise, NoiseSources, Precision, Verdict};
@@ -15,6 +15,8 @@ pub const SUSPICIOUS_EXCESS: f64 = 0.15;
 const REROLLS: u64 = 3;
 /// KL goes with the square of the step, which is 16 times as large.
 const FOUR_BITS_OVER_EIGHT: f64 = 256.0;
+/// Far enough to turn most of RoPE's pairs, and near enough for its angles to stay exact.
+const LATE_START: u32 = 100;
 const ALL_CELLS: u32 = 1 << 17;
 /// Using every expert is affordable only on models this small.
 const MAX_ALL_EXPERTS_BYTES: u64 = 256 << 20;
@@ -45,6 +47,11 @@ impl Harness {
             let measured = measured.at_least(self.cache_noise(case, kept)?, FOUR_BITS_OVER_EIGHT);
             noise = Noise::new(sources, Some(measured));
             explained = noise.excess(level) <= 1.0;
+        }
+        if !explained && is_wanted(&noise) && self.minds_absolute_positions(case, kept, &noise)? {
+            explained = true;
+            comparison.remark =
+                Some("the model gives other logits at later positions, so its shift can't be judged".into());
         }
         if !explained
             && is_wanted(&noise)
@@ -115,6 +122,33 @@ impl Harness {
         let options = RunOptions::fresh(kept.keep.clone());
         let other = self.run_keeping(which, changed, options)?.ok();
         other.map(|other| Ok(self.difference(kept, &other)?.level())).transpose()
+    }
+
+    /// A shift is harmless only where attention sees relative positions alone. That is not so with learned positions,
+    /// or with a weighted norm after RoPE. To start a sequence late touches no cached key, and tells which it is.
+    fn minds_absolute_positions(&mut self, case: &Case, kept: [&Kept; 2], noise: &Noise) -> Result<bool> {
+        let which = if case.b.route.latest_start() > 0 { Which::B } else { Which::A };
+        let run = [&case.a, &case.b][which as usize];
+        if run.route.latest_start() == 0 || case.a.route == case.b.route {
+            return Ok(false);
+        }
+        let starting_at = |harness: &mut Self, start| -> Result<Option<Kept>> {
+            let late = Run { route: Route::starting_at(start), prelude: Vec::new(), ..run.clone() };
+            if !late.route.fits(late.batching()) {
+                return Ok(None);
+            }
+            Ok(harness.run_keeping(which, &late, RunOptions::fresh(kept[which as usize].keep.clone()))?.ok())
+        };
+        let Some(at_zero) = starting_at(self, 0)? else { return Ok(false) };
+        for start in [LATE_START, run.route.latest_start()] {
+            // The median, since a tipped expert moves only a few positions.
+            if let Some(late) = starting_at(self, start)?
+                && self.difference(&at_zero, &late)?.level().median > SUSPICIOUS_EXCESS * noise.limit.median
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Near a tie, rounding sends a token to another expert, which moves the logits far on a healthy build. That can't happen when

@@ -52,7 +52,7 @@ pub const WHEN_READ: &[(&str, &str)] = &[
     ("attention.gate_lora_rank", "u32:low_rank"),
     ("full_attention_interval", "u32:2"),
     ("kda.gate_lower_bound", "f32:-5"),
-    // Those that need two say so, while those that need one take two and go wrong.
+    // Those that need two say so, while those that need one would take two.
     ("token_shift_count", "u32:1 | u32:2"),
 ];
 

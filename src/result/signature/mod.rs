@@ -113,6 +113,7 @@ impl Signature {
                 Match::Likely
             }
             _ if are_exact && have_one_trigger && are_sizes_nested && self.is_in_own_code() => Match::Likely,
+            _ if are_exact && self.meets_same_kernel_from_another_family(other) => Match::Likely,
             _ if !are_exact || !agree_in(Role::Subject) => Match::No,
             // One bug can fail an assertion, hang or give wrong values. But one switch cures many bugs.
             _ if self.cure.is_some() && self.cure == other.cure && !self.trigger.is_disjoint(&other.trigger) => {
@@ -132,10 +133,25 @@ impl Signature {
 
     /// Whether both are failures that follow a cache call, with one trigger but for the family and the sizes.
     fn fails_after_same_call(&self, other: &Signature) -> bool {
-        let is_loose = |it: &Condition| matches!(it, Condition::Family(_)) || it.role() == Role::Size;
         self.site.failure().is_some()
             && self.trigger.iter().any(|it| matches!(it, Condition::CacheCall(_)))
-            && self.trigger.symmetric_difference(&other.trigger).all(is_loose)
+            && self.differs_only_in_family(other)
+    }
+
+    /// What a switch cures is no fault of the graph, so a family only gives the kernel its unusual shape.
+    fn meets_same_kernel_from_another_family(&self, other: &Signature) -> bool {
+        let needs_family = |it: &Signature| it.trigger.iter().any(|it| matches!(it, Condition::Family(_)));
+        self.site.is_same_operation(&other.site)
+            && self.cure.is_some()
+            && self.cure == other.cure
+            && needs_family(self)
+            && needs_family(other)
+            && self.differs_only_in_family(other)
+    }
+
+    fn differs_only_in_family(&self, other: &Signature) -> bool {
+        let is_loose = |it: &Condition| matches!(it, Condition::Family(_)) || it.role() == Role::Size;
+        self.trigger.symmetric_difference(&other.trigger).all(is_loose)
     }
 
     /// Which token meets an outlier is chance, so any other condition of such a fault may be there by luck.
