@@ -43,11 +43,22 @@ fn each_sampled_bug_is_one_group_whatever_its_build_family_and_pre_tokenizer() {
     assert_eq!(split_bugs(&labelled(&["tests/samples/signatures"])), BTreeMap::new());
 }
 
-/// That one crashes on a generated model and is wrong on a twin, and no key joins the two.
 #[test]
-fn a_listed_bug_is_split_only_where_it_has_several_symptoms() {
+fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
     let all = labelled(&["tests/samples/signatures", "corpora/regressions"]);
-    assert_eq!(split_bugs(&all), BTreeMap::from([("cuda-graph-update", 2)]));
+    let expected = [
+        // It crashes on a generated model and is wrong on a twin, and no key joins the two.
+        ("cuda-graph-update", 2),
+        // Two operations on two types.
+        ("q8_1-sum", 4),
+        // Two families, and two triggers on one of them.
+        ("reserve-streams", 3),
+        // Only the source tells whether two families that go wrong after a shift have one bug.
+        ("shift-indexer", 2),
+        ("shift-rope-type", 2),
+        ("shift-unrotated-keys", 8),
+    ];
+    assert_eq!(split_bugs(&all), BTreeMap::from(expected));
 }
 
 #[test]

@@ -13,14 +13,14 @@ fn stock(sandbox: &Sandbox, number: u32, tool: &str, arguments: &str) -> Outcome
 }
 
 #[track_caller]
-fn assert_stock_perplexity_is_finite(sandbox: &Sandbox, number: u32, model: &str) {
-    let arguments = format!("-m {model} -f prose.txt -c 32 -b 32 -t 1 --chunks 1");
+fn assert_stock_perplexity_is_finite(sandbox: &Sandbox, number: u32, model_and_flags: &str) {
+    let arguments = format!("-m {model_and_flags} -f prose.txt -c 32 -b 32 -t 1 --chunks 1");
     // On a busy machine, the tool can lose the end of its output and still exit 0.
     let printed = (0..50).find_map(|_| {
         let stdout = stock(sandbox, number, "llama-perplexity", &arguments).exits(0).stdout;
         Some(stdout.split_once("[1]")?.1.split_once(',')?.0.parse::<f64>().unwrap())
     });
-    assert!(printed.is_some_and(|perplexity| (100.0..1e6).contains(&perplexity)), "{model} on {number}: {printed:?}");
+    assert!(printed.is_some_and(|perplexity| (100.0..1e6).contains(&perplexity)), "{model_and_flags} on {number}: {printed:?}");
 }
 
 #[test]
@@ -41,19 +41,22 @@ fn every_architecture_that_9222_teaches_runs_under_its_stock_perplexity() {
     assert!(families.len() > 85, "{listed}");
     for family in &families[sandbox.families().len()..] {
         sandbox.run(&format!("model new {family} --build {} -o {family}.gguf", build(9222))).exits(0);
-        assert_stock_perplexity_is_finite(&sandbox, 9222, &format!("{family}.gguf"));
+        // No model of this one survives flash attention: see plm-flash-attention in docs/llama-cpp-bugs.md.
+        let flags = if family == "plm" { "-fa off" } else { "" };
+        assert_stock_perplexity_is_finite(&sandbox, 9222, &format!("{family}.gguf {flags}"));
     }
 }
 
-/// Build 9222 as a fork would have it: one architecture has a name that nobody knows, and needs a key that nobody knows.
-fn fork(sandbox: &Sandbox) -> String {
+const NEW_ARCHITECTURE: (&str, &str) = ("\0lfm2moe\0", "\0zebra12\0");
+const NEW_KEY: (&str, &str) = ("%s.leading_dense_block_count\0", "%s.zebra_stripes_before_size\0");
+
+/// Build 9222 as a fork would have it, with names that nobody knows.
+fn fork(sandbox: &Sandbox, renames: &[(&str, &str)]) -> String {
     let prefix = planted(sandbox, "none");
     let libraries = std::fs::read_dir(format!("{prefix}/lib")).unwrap().map(|entry| entry.unwrap().path());
     let library = libraries.into_iter().find(|path| path.to_string_lossy().contains("libinner")).unwrap();
     let mut code = std::fs::read(&library).unwrap();
-    for (old, new) in
-        [("\0lfm2moe\0", "\0zebra12\0"), ("%s.leading_dense_block_count\0", "%s.zebra_stripes_before_size\0")]
-    {
+    for (old, new) in renames {
         let at = code.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
         code[at..][..new.len()].copy_from_slice(new.as_bytes());
     }
@@ -62,14 +65,19 @@ fn fork(sandbox: &Sandbox) -> String {
 }
 
 #[test]
-fn a_forks_own_architecture_is_fuzzed_first_against_a_base_and_takes_its_users_keys() {
+fn a_forks_own_architecture_is_fuzzed_first_against_a_base() {
     let sandbox = Sandbox::new();
-    let fork = fork(&sandbox);
+    let fork = fork(&sandbox, &[NEW_ARCHITECTURE]);
     let line =
         format!("fuzz --a {fork} --base {} --vary ubatch --max-tokens 16 --runs 40 --seed 1 -j 1 --json", build(9222));
     let families = &sandbox.run(&line).exits(0).json()["coverage"]["families"];
     assert!(families["zebra12"].as_u64().unwrap() > 0, "{families}");
+}
 
+#[test]
+fn a_forks_own_architecture_takes_its_users_keys() {
+    let sandbox = Sandbox::new();
+    let fork = fork(&sandbox, &[NEW_ARCHITECTURE, NEW_KEY]);
     let experts = |keys: &str| {
         let made = sandbox.run(&format!("model new zebra12 --build {fork} -o m.gguf --json {keys}")).exits(0).json();
         made["recipe"]["blueprint"]["tensors"].get("blk.0.ffn_up_exps.weight").is_some()

@@ -112,7 +112,9 @@ impl Signature {
             Likeness::Similar if are_exact && self.outliers().is_some() && self.outliers() == other.outliers() => {
                 Match::Likely
             }
-            _ if are_exact && have_one_trigger && are_sizes_nested && self.is_in_own_code() => Match::Likely,
+            _ if have_one_trigger && are_sizes_nested && self.is_in_own_code() && other.is_in_own_code() => {
+                Match::Likely
+            }
             _ if are_exact && self.meets_same_kernel_from_another_family(other) => Match::Likely,
             _ if !are_exact || !agree_in(Role::Subject) => Match::No,
             // One bug can fail an assertion, hang or give wrong values. But one switch cures many bugs.
