@@ -26,7 +26,8 @@ fn loss(sandbox: &Sandbox, model: &str) -> Result<f64, String> {
 fn over_a_hundred_architectures_run_with_lively_logits_and_so_do_their_twins() {
     let sandbox = Sandbox::new();
     let (families, mut failures) = (learned(&sandbox), Vec::new());
-    assert!(families.len() > 100 && families.contains(&"qwen35moe".into()), "{families:?}");
+    // The second tells of its layers only once another key has the right value.
+    assert!(families.len() > 100 && ["qwen35moe", "qwen4exp"].iter().all(|it| families.contains(&it.to_string())));
     for (family, weights) in families.iter().zip(["f32", "q8_0", "f16", "q4_0"].iter().cycle()) {
         let model = sandbox.model(family, weights);
         sandbox.run(&format!("model twin {model} -o twin.gguf")).exits(0);
@@ -102,4 +103,23 @@ fn a_model_that_sees_absolute_positions_is_not_blamed_for_a_shift() {
     assert!(verdicts["rounding"].as_u64().unwrap() > 100, "{verdicts}");
     // This one sees relative positions alone, and llama.cpp rotates keys that it never rotated.
     search("baichuan").exits(1);
+}
+
+#[test]
+fn rounding_that_a_model_amplifies_at_a_few_positions_is_no_fault() {
+    for sample in common::repository().join("tests/samples/rounding").read_dir().unwrap() {
+        let replay = Sandbox::new().run(&format!("replay {}", sample.unwrap().path().display())).exits(0);
+        assert!(replay.stdout.starts_with("rounding"), "{}", replay.stdout);
+    }
+}
+
+#[test]
+fn bits_are_not_owed_where_healthy_kernels_choose_their_path_by_the_threads_or_by_other_tokens() {
+    for aim in [
+        "--family deepseek4 --type f32 --vary threads --max-tokens 8 --runs 12 -- -fa on -ub 1 -ctk f16 -ctv f16",
+        "--family llama-moe --type q3_k --set experts=3 --set feed_forward=256 --vary future --runs 100 -- -c 32 -ub 32",
+    ] {
+        let clean = Sandbox::new().run(&format!("fuzz --seed 1 -j 1 --json {aim}")).exits(0).json();
+        assert!(clean["coverage"]["verdicts"]["rounding"].as_u64().unwrap() > 0, "{aim}");
+    }
 }

@@ -161,14 +161,18 @@ impl Draft {
         self.entries().get(key)?.split(" | ").nth(next).map(|_| draft)
     }
 
-    /// Itself with each pattern of layers, with experts and without, the likeliest first.
-    pub fn structures(&self) -> Vec<Draft> {
+    /// Those that it may have, going by the keys that it has read so far.
+    pub fn patterns(&self) -> &'static [Pattern] {
         let reads = |key: &str| self.read.contains_key(key);
-        let patterns: &[Pattern] = match RECURRENT.into_iter().any(reads) && !reads("full_attention_interval") {
+        match RECURRENT.into_iter().any(reads) && !reads("full_attention_interval") {
             true => &[Pattern::Alternating, Pattern::OnePartEach, Pattern::Alike],
             false => &[Pattern::Alike],
-        };
-        let likely = self.read.keys().any(|key| key.starts_with("expert"));
+        }
+    }
+
+    /// Itself with each pattern of layers, with experts and without, the likeliest first.
+    pub fn structures(&self) -> Vec<Draft> {
+        let (patterns, likely) = (self.patterns(), self.read.keys().any(|key| key.starts_with("expert")));
         let with =
             |has_experts| patterns.iter().map(move |pattern| Draft { has_experts, pattern: *pattern, ..self.clone() });
         with(likely).chain(with(!likely)).collect()

@@ -90,6 +90,7 @@ impl Lesson<'_> {
         unless_failed(self.probe.tensors_of_draft(&mut self.draft, &shape(LAYER_COUNTS[0], false)))?;
         let mut waiting =
             VecDeque::from_iter(self.draft.structures().into_iter().map(|draft| (draft, LAYER_COUNTS[0])));
+        let mut patterns = self.draft.patterns();
         let mut misses: Vec<(String, Draft)> = Vec::new();
         for _ in 0..MOST_STRUCTURES {
             let Some((mut draft, layers)) = waiting.pop_front() else { break };
@@ -100,6 +101,11 @@ impl Lesson<'_> {
                 }
                 // A new complaint is progress, so the draft's neighbours are worth a try.
                 Err(Miss::Failed(cause)) if misses.iter().all(|(earlier, _)| *earlier != cause) => {
+                    // The loader got further, and read a key that tells which layers are recurrent.
+                    if draft.patterns() != patterns {
+                        patterns = draft.patterns();
+                        draft.structures().into_iter().rev().for_each(|other| waiting.push_front((other, layers)));
+                    }
                     waiting.extend(draft.alternatives().into_iter().map(|other| (other, layers)));
                     waiting.push_back((draft.clone(), LAYER_COUNTS[1]));
                     misses.push((cause, draft));

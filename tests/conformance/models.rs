@@ -20,7 +20,10 @@ fn assert_stock_perplexity_is_finite(sandbox: &Sandbox, number: u32, model_and_f
         let stdout = stock(sandbox, number, "llama-perplexity", &arguments).exits(0).stdout;
         Some(stdout.split_once("[1]")?.1.split_once(',')?.0.parse::<f64>().unwrap())
     });
-    assert!(printed.is_some_and(|perplexity| (100.0..1e6).contains(&perplexity)), "{model_and_flags} on {number}: {printed:?}");
+    assert!(
+        printed.is_some_and(|perplexity| (100.0..1e6).contains(&perplexity)),
+        "{model_and_flags} on {number}: {printed:?}"
+    );
 }
 
 #[test]
