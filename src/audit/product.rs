@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::array::RowIndex;
 use super::rounding::{ALLOWS_FOUR_BITS, OFFSET_BLOCK, ROUNDINGS, Rounded, Rounding};
 use super::{Array, Checker, Deviation, Exact, F16_UNIT, Node, largest, sum_of_pairs, sum_of_products, sum_slack};
 use crate::case::fingerprint;
@@ -15,6 +16,8 @@ const THOROUGH_WRONG_TOKENS: usize = 32;
 const PIECE_VALUES: usize = 1 << 13;
 /// A sum with random signs stays within this many times the root of its squares.
 const DEVIATIONS: f64 = 7.0;
+/// As a share of its block's largest. The offset is about that large, but is rounded only a few times.
+const LEAST_CODED_SIZE: f64 = 0.25;
 
 /// A row of weights, or a sum of all rows with random signs.
 struct Weights {
@@ -42,10 +45,22 @@ fn offsets_of(row: &[f64]) -> impl Iterator<Item = f64> {
     row.chunks(2 * OFFSET_BLOCK).flat_map(|block| [2.0 * largest(block); 2])
 }
 
+/// A quantized weight is a code less an offset. Kernels sum the two apart, so even a zero leaves rounding behind.
+fn sizes_of(weights: &[f64], matrix: &Array) -> Vec<f64> {
+    let block = matrix.stored_as.block as usize;
+    let mut sizes = Vec::from_iter(weights.iter().map(|weight| weight.abs()));
+    for sizes in sizes.chunks_mut(block).filter(|_| block > 1) {
+        let least = LEAST_CODED_SIZE * largest(sizes);
+        sizes.iter_mut().for_each(|size| *size = size.max(least));
+    }
+    sizes
+}
+
 impl Weights {
-    fn of_row(values: Vec<f64>, has_offsets: bool) -> Weights {
+    fn of_row(matrix: &Array, index: RowIndex, has_offsets: bool) -> Weights {
+        let values = matrix.row(index);
         let offsets = if has_offsets { offsets_of(&values).collect() } else { Vec::new() };
-        Weights { sizes: values.iter().map(|value| value.abs()).collect(), values, offsets }
+        Weights { sizes: sizes_of(&values, matrix), values, offsets }
     }
 
     fn of_all_rows(matrix: &Array, [second, third]: Plane, signs: &[f64], has_offsets: bool) -> Weights {
@@ -64,8 +79,8 @@ impl Weights {
             }
         }
         let offsets = offsets.into_iter().map(|square| DEVIATIONS / 2.0 * square.sqrt()).collect();
-        let sizes = squares.into_iter().zip(&values).map(|(square, sum)| square.sqrt().max(sum.abs())).collect();
-        Weights { values, sizes, offsets }
+        let sizes = Vec::from_iter(squares.into_iter().zip(&values).map(|(square, sum)| square.sqrt().max(sum.abs())));
+        Weights { sizes: sizes_of(&sizes, matrix), values, offsets }
     }
 
     /// `drift` is the share of its largest partial sum that a long sum may lose. None is over that of the terms of one sign.
@@ -96,7 +111,7 @@ struct Product<'a, 'b> {
 
 impl Product<'_, '_> {
     fn weight_row(&self, row: usize, [second, third]: Plane) -> Weights {
-        Weights::of_row(self.matrix.row([row, second, third]), self.has_offsets)
+        Weights::of_row(self.matrix, [row, second, third], self.has_offsets)
     }
 
     fn exact(&self, weights: &Weights, rounding: &Rounding, rounded: &Rounded) -> Exact {

@@ -59,6 +59,22 @@ fn one_bad_value_in_a_product_is_seen_wherever_it_lies() {
 }
 
 #[test]
+fn a_quantized_zero_may_leave_the_rounding_of_its_offset_behind_and_no_more() {
+    let of = |output: f32| {
+        let weights = Array {
+            stored_as: TensorType::Q8_0,
+            shape: [32, 1, 1, 1],
+            strides: [34; 4],
+            dequantize: Box::new(|_, values| values[0] = 1.0),
+            ..array([9, 1], vec![0.0; 9])
+        };
+        let activations = array([32, 1], (0..32u8).map(|at| f32::from(at % 2)).collect());
+        excess("MUL_MAT", vec![weights, activations], array([1, 1], vec![output])).unwrap()
+    };
+    assert!(of(16.0 * f32::EPSILON) < 1.0 && of(1e-3) > 1.0);
+}
+
+#[test]
 fn a_devices_product_over_a_cache_may_round_its_sum_to_f16_after_every_sixteen_terms() {
     let excess = |values: &[f32], spoil: f32| {
         let add = |sum: f16, terms: &[f32]| f16::from_f32(sum.to_f32() + terms.iter().sum::<f32>());

@@ -96,10 +96,12 @@ pub struct Backends {
 pub fn expectation(case: &Case, model: &ModelFacts, backends: Backends) -> Expect {
     let uses_device = backends.gpu && !case.a.side.knobs.is(Knob::Devices, "none");
     match case.relation {
-        // A device picks each expert's kernel by how many of the ubatch's tokens went to it, later ones included.
-        Relation::Future | Relation::Neighbour if uses_device && model.experts > 0 => Expect::Close,
+        // Each expert's kernel is picked by how many of the ubatch's tokens went to it, later ones included.
+        Relation::Future | Relation::Neighbour if model.experts > 0 && (uses_device || model.coarsest_bits <= 8) => {
+            Expect::Close
+        }
         Relation::Given => case.expect,
-        Relation::Threads if model.has_attention && may_split_cache_by_thread(&case.a) => Expect::Close,
+        Relation::Threads if model.has_attention && may_split_cache_by_thread(&case.a, model) => Expect::Close,
         // A BLAS library splits its sums by the number of threads.
         Relation::Threads if backends.blas && may_use_blas(&case.a) => Expect::Close,
         relation => relation.expect(),
@@ -107,7 +109,7 @@ pub fn expectation(case: &Case, model: &ModelFacts, backends: Backends) -> Expec
 }
 
 /// CPU flash attention sums a long F16 or F32 cache in one part a thread, when a ubatch holds one token.
-fn may_split_cache_by_thread(run: &Run) -> bool {
+fn may_split_cache_by_thread(run: &Run, model: &ModelFacts) -> bool {
     let knobs = &run.side.knobs;
     let batching = knobs.batching();
     let sequences = batching.busy_sequences();
@@ -117,11 +119,13 @@ fn may_split_cache_by_thread(run: &Run) -> bool {
         || (sequences > 1 && batching.ubatch < batching.largest_call())
         || leaves_one(batching.batch.min(batching.chunk))
         || leaves_one(batching.chunk % batching.batch);
+    // Sparse attention may join a second cache to the first, however few the tokens are.
+    let is_long = batching.chunk * sequences > UNSPLIT_CACHE_CELLS || model.sparse_cells > 0;
     one_token
         && !knobs.is(Knob::FlashAttention, "off")
         && matches!(knobs.get(Knob::CacheK), Some("f16" | "f32"))
         && matches!(knobs.get(Knob::CacheV), Some("f16" | "f32"))
-        && batching.chunk * sequences > UNSPLIT_CACHE_CELLS
+        && is_long
 }
 
 /// Restores what a relation demands of its runs after an edit, and says whether the case now is of that relation.

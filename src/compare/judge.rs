@@ -13,6 +13,10 @@ pub const TOOL_RESOLUTION: f64 = 5e-8;
 pub const SUSPICIOUS_EXCESS: f64 = 0.15;
 /// A flipped expert is a coincidence, and doesn't strike the same positions this many more times.
 const REROLLS: u64 = 3;
+/// On a repetitive text, sums in F16 drift, which takes even a tame model past the limit at a few positions, but not this far.
+const MOST_DRIFT_EXCESS: f64 = 30.0;
+/// Rounding stays under this share of the limit in 99 cases of 100.
+const QUIET_EXCESS: f64 = 1.0 / 3.0;
 /// KL goes with the square of the step, which is 16 times as large.
 const FOUR_BITS_OVER_EIGHT: f64 = 256.0;
 /// Far enough to turn most of RoPE's pairs, and near enough for its angles to stay exact.
@@ -53,16 +57,10 @@ impl Harness {
             comparison.remark =
                 Some("the model gives other logits at later positions, so its shift can't be judged".into());
         }
-        if !explained
-            && is_wanted(&noise)
-            && (facts.experts > facts.experts_used || picks_cells(case, &facts))
-            && self.flips_explain(case, &facts, difference, sources, &noise)?
-        {
+        if !explained && is_wanted(&noise) && self.flips_explain(case, &facts, difference, sources, &noise)? {
             explained = true;
-            comparison.remark = Some(format!(
-                "rounding tipped the choice of experts{}: it doesn't recur without that chance",
-                if picks_cells(case, &facts) { " or cells" } else { "" }
-            ));
+            let tipped = what_may_tip(case, &facts);
+            comparison.remark = Some(format!("rounding tipped {tipped}: it doesn't recur without that chance"));
         }
         comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
         let is_suspicious = explained && noise.excess(level) > SUSPICIOUS_EXCESS && comparison.b.audit.is_none();
@@ -161,10 +159,13 @@ impl Harness {
         sources: NoiseSources,
         noise: &Noise,
     ) -> Result<bool> {
+        if !picks_cells(case, facts) && facts.experts <= facts.experts_used {
+            return self.amplification_explains(case, difference, sources, noise);
+        }
         if facts.bytes <= MAX_ALL_EXPERTS_BYTES && !case.a.side.knobs.is_set(Knob::OverrideKv) {
             let without_choice = self.second_opinion(&case.with_knob(Knob::OverrideKv, Some(&no_choices(facts))))?;
             match without_choice.map(|other| noise.excess(difference.common_with(&[other])) > 1.0) {
-                Some(true) => return Ok(false),
+                Some(true) => return self.amplification_explains(case, difference, sources, noise),
                 Some(false) if picks_cells(case, facts) => return self.tipped_cells_explain(case, sources),
                 _ => {}
             }
@@ -183,12 +184,41 @@ impl Harness {
             }
             others.extend(self.second_opinion(&rerolled(case, reroll))?);
         }
-        // Rounding falls the same way every time. What comes and goes is a race, which a reroll can miss by luck.
-        let recurs = |again: Difference| {
+        Ok(noise.excess(difference.common_with(&others)) <= 1.0 && self.recurs(case, difference)?)
+    }
+
+    /// Where one term outweighs the rest, as an outlier or a short-lived state does, a norm after it keeps only its
+    /// sign, which rounding can tip. With most other weights those positions are then quiet, where a fault is still loud.
+    fn amplification_explains(
+        &mut self,
+        case: &Case,
+        difference: &Difference,
+        sources: NoiseSources,
+        noise: &Noise,
+    ) -> Result<bool> {
+        let level = difference.level();
+        let may_be_drift =
+            sources.half_sum > 0 && level.median <= noise.limit.median && noise.excess(level) < MOST_DRIFT_EXCESS;
+        if !case.recipe().is_some_and(|recipe| may_be_drift || recipe.may_amplify_rounding()) {
+            return Ok(false);
+        }
+        let mut loud = 0;
+        for reroll in 1..=REROLLS {
+            let is_quiet = |other: Difference| noise.excess(difference.common_with(&[other])) < QUIET_EXCESS;
+            loud += u64::from(!self.second_opinion(&rerolled(case, reroll))?.is_some_and(is_quiet));
+            if loud > REROLLS / 2 {
+                return Ok(false);
+            }
+        }
+        self.recurs(case, difference)
+    }
+
+    /// Rounding falls the same way every time. What comes and goes is a race, which a reroll can miss by luck.
+    fn recurs(&mut self, case: &Case, difference: &Difference) -> Result<bool> {
+        Ok(self.second_opinion(case)?.is_some_and(|again| {
             let mut pairs = again.kl_by_position.iter().zip(&difference.kl_by_position);
             pairs.all(|(again, first)| again.is_none() || first.is_none() || again == first)
-        };
-        Ok(noise.excess(difference.common_with(&others)) <= 1.0 && self.second_opinion(case)?.is_some_and(recurs))
+        }))
     }
 
     /// Below F32, some cell is tipped at nearly every position, whatever the weights and the text. In F32 that is so
@@ -207,6 +237,15 @@ impl Harness {
             [Ok(a), Ok(b)] => self.difference(&a, &b).map(Some),
             _ => Ok(None),
         }
+    }
+}
+
+/// What can turn the last bit into a large difference at a few positions.
+fn what_may_tip(case: &Case, facts: &ModelFacts) -> &'static str {
+    match () {
+        _ if picks_cells(case, facts) => "the choice of experts or cells",
+        _ if facts.experts > facts.experts_used => "the choice of experts",
+        _ => "a few positions",
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Hit, Triage};
-use crate::case::{Case, Expect, Pattern, Relation, Run};
+use crate::case::{Case, Expect, Pattern, Relation, Run, rules};
 use crate::compare::Mode;
 use crate::error::Result;
 use crate::explain;
@@ -22,6 +22,11 @@ impl Triage<'_> {
             return Ok(audited);
         }
         let Hit { case, comparison, builds, .. } = &hit;
+        // Side A has failed by itself, and a clean refusal of side B must not excuse that.
+        let fails_alone = comparison.a.failure.is_some() && rules::broken_rule(&Case::repeating(&case.a)).is_none();
+        if fails_alone && case.relation != Relation::Given && rules::broken_rule(case).is_some() {
+            return Ok(Hit { case: Case::repeating(&case.a), ..hit });
+        }
         let is_against_base = self.shared.options.base.is_some() && !self.harness.is_on(&self.shared.builds);
         let is_lacking = comparison.a.failure.as_ref().is_some_and(Failure::is_lack_of_support);
         if case.relation != Relation::Given || !(comparison.shared || is_against_base) || is_lacking {
