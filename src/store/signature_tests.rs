@@ -49,8 +49,10 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
     let expected = [
         // It crashes on a generated model and is wrong on a twin, and no key joins the two.
         ("cuda-graph-update", 2),
-        // Two operations on two types.
-        ("q8_1-sum", 4),
+        // Through a route, it needs -kvu too.
+        ("plamo2-sequences", 2),
+        // Two operations on two types, and once with no audit to name the operation.
+        ("q8_1-sum", 5),
         // Two families, and two triggers on one of them.
         ("reserve-streams", 3),
         // Only the source tells whether two families that go wrong after a shift have one bug.
