@@ -133,6 +133,8 @@ relations! {
         relation(Close, &[TensorSplit, SplitMode, MainGpu], "how the model is spread over devices").needs(TwoDevices);
     Override "override" =
         relation(Close, &[OverrideTensor, CpuExperts, CpuExpertLayers], "some tensors moved elsewhere").needs(Device);
+    Plainest "plainest" =
+        relation(Close, &[Batch, Ubatch, FlashAttention, UnifiedCache, FullWindow], "all of these at once, against the plainest way");
     Irregular "irregular" = route("irregular batch sizes against even ones");
     Stepwise "stepwise" = route("token by token after a prompt, against one batch");
     Redo "redo" = route("decode, remove and decode again");

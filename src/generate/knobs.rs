@@ -8,6 +8,7 @@ use super::{Constraints, Space};
 use crate::case::{Draw, Expect, Knob, Knobs, Model, Relation, Scope, Together};
 
 const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
+const SERVER_SLOTS: u32 = 4;
 const LONG_PASS_TOKENS: u32 = 8;
 const MAX_HELPING_THREADS: u32 = 8;
 /// Tensors that people move with `-ot`.
@@ -21,6 +22,12 @@ pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Knobs 
     // Each set of switches needs a worker of its own, which is slow to start on a device. Relations still vary them.
     let is_cheap = |knob: &&Knob| !knob.is_switch() || space.testbed.gpus.is_empty();
     Knob::ALL.iter().filter(is_cheap).for_each(|knob| sometimes(*knob, &mut knobs, random));
+    // Longer cases are few, so chance alone would seldom join the settings under which most people meet a bug.
+    let may_be_served =
+        matches!(wanted.length, Length::Short | Length::Medium) && wanted.relation.spec().together != Together::One;
+    if may_be_served && wanted.stretch.is_none() && random.random_ratio(1, 3) {
+        as_served(space, &mut knobs, random);
+    }
     // Most kernels, and every kernel of some backends, take one type for both caches.
     if random.random_ratio(3, 4) {
         let same = knobs.get(Knob::CacheK).map(String::from);
@@ -129,6 +136,19 @@ fn batching(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut 
     knobs.set(Knob::Batch, batch);
     knobs.put(Knob::Ubatch, Some(&ubatch.to_string()));
     knobs.set(Knob::Chunks, chunks.min(room));
+}
+
+/// As llama-server runs by default: a few sequences share one cache, with flash attention. They divide the chunk's tokens.
+fn as_served(space: &Space, knobs: &mut Knobs, random: &mut impl Rng) {
+    knobs.set(Knob::FlashAttention, "on");
+    knobs.set(Knob::UnifiedCache, "on");
+    if [Knob::Chunk, Knob::Batch, Knob::Chunks].into_iter().all(|knob| space.is_free(knob)) {
+        let sequences = random.random_range(2..=SERVER_SLOTS);
+        let chunk = knobs.batching().chunk.div_ceil(sequences).max(3);
+        knobs.set(Knob::Chunk, chunk);
+        knobs.set(Knob::Batch, chunk * sequences);
+        knobs.set(Knob::Chunks, sequences);
+    }
 }
 
 fn threads(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut impl Rng) {

@@ -4,7 +4,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::{Constraints, Length, Space, Stretch, knobs, numbers, stretch};
-use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Text};
+use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Text, rules};
 
 /// Starts from two equal runs. `None` means that the relation says nothing about this draw.
 pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut impl Rng) -> Option<()> {
@@ -56,6 +56,17 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
             knobs::split(space, b, random);
             a.put(Knob::CudaDevices, b.get(Knob::CudaDevices));
             a.set(Knob::SplitMode, "none");
+        }
+        Relation::Plainest => {
+            let one_sequence = chunk.to_string();
+            let plainest = [
+                (Knob::Batch, Some(one_sequence.as_str())),
+                (Knob::Ubatch, None),
+                (Knob::FlashAttention, Some(if rules::is_quantized_cache(a, Knob::CacheV) { "on" } else { "off" })),
+                (Knob::UnifiedCache, None),
+                (Knob::FullWindow, (wanted.facts.window > 0).then_some("on")),
+            ];
+            plainest.into_iter().filter(|(knob, _)| space.is_free(*knob)).for_each(|(knob, value)| a.put(knob, value));
         }
         // Both sides would make the same passes.
         Relation::Irregular | Relation::Stepwise if batching.ubatch == 1 => return None,

@@ -49,6 +49,10 @@ pub fn apply(stretch: Stretch, space: &Space, wanted: Constraints, knobs: &mut K
     let real_ubatch = REAL_UBATCHES.choose(random).copied().unwrap_or_default();
     let (chunk, sequences, ubatch) = match stretch {
         Stretch::Large => {
+            // Threads share out tiles only where there are several.
+            if wanted.relation == Relation::Kernels && random.random_ratio(1, 3) {
+                knobs.set(Knob::Threads, numbers::threads(space.testbed.cores, random));
+            }
             // A full ubatch, or one and a partial tile.
             let tokens = real_ubatch + if random.random_bool(0.5) { numbers::boundary(1, 200, random) } else { 0 };
             let sequences = if has_several { random.random_range(2..=4) } else { 1 };

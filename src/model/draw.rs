@@ -62,13 +62,33 @@ fn draw_value(dimension: Dimension, values: &[u32], weights: WeightType, tries: 
     (0..tries).filter_map(|_| whole.choose(rng).copied()).min().unwrap_or(values[0])
 }
 
+/// One layer may be a dense one that comes before the experts.
+fn few_layers(range: &Range) -> &'static [u32] {
+    &range.drawn[..range.drawn.len().min(2)]
+}
+
+fn values_for_length(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
+    match range.dimension {
+        Dimension::Layers => few_layers(range),
+        // A tiny window's cache has the fewest cells that llama.cpp allows, however long the text is.
+        Dimension::Window if rng.random_bool(0.5) => &[128, 256, 512],
+        _ => range.drawn,
+    }
+}
+
+fn shallow_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
+    match range.dimension {
+        Dimension::Layers => few_layers(range),
+        // The draws lean towards the least, so that is chosen here.
+        Dimension::Width => &range.drawn[rng.random_range(0..range.drawn.len() as u32) as usize..],
+        _ => range.drawn,
+    }
+}
+
 /// What real models have, where that is more than the small ones do.
 fn real_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
     use Dimension::*;
     match range.dimension {
-        // One layer may be a dense one that comes before the experts.
-        Layers => &range.drawn[..range.drawn.len().min(2)],
-        // The draws lean towards the least, so that is chosen here.
         Width => &REAL_WIDTHS[rng.random_range(0..12u32).min(rng.random_range(0..16)) as usize..],
         // Each of many experts is narrow.
         FeedForward => &[96, 256, 288, 768, 1024, 1056, 1280, 1408, 1792, 2048, 2880, 4096, 4864, 8192],
@@ -79,8 +99,31 @@ fn real_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
         SsmHeadsPerGroup | WkvHeads => &[4, 8, 12, 16, 24, 32, 40, 64],
         SsmHeadSize => &[64, 128],
         SsmState => &[128],
-        _ => range.drawn,
+        _ => shallow_values(range, rng),
     }
+}
+
+fn small_limit(weights: WeightType, rng: &mut impl Rng) -> u64 {
+    match rng.random_range(0..20u32) {
+        0 => LARGE,
+        _ if weights.tensor_type().block > 32 => 2 * MEDIUM,
+        1..5 => MEDIUM,
+        _ => SMALL,
+    }
+}
+
+fn first_within(limit: u64, recipes: impl Iterator<Item = Recipe>) -> Option<Recipe> {
+    let mut large = Vec::new();
+    for recipe in recipes {
+        match recipe.declare().map(|(_, header)| header.parameters()) {
+            Ok(parameters) if parameters > limit => large.push((parameters, recipe)),
+            Ok(_) if recipe.validate().is_ok() => return Some(recipe),
+            _ => {}
+        }
+    }
+    // Pins can put every recipe over the limit.
+    large.sort();
+    large.into_iter().map(|(_, recipe)| recipe).find(|recipe| recipe.validate().is_ok())
 }
 
 impl Family {
@@ -98,23 +141,19 @@ impl Family {
     /// With these dimensions given. `None` where the family can't have them, or not in this type.
     pub fn draw_small(&self, weights: WeightType, pinned: &Shape, rng: &mut impl Rng) -> Option<Recipe> {
         let plain = self.draw_all_but_shape(weights, rng);
-        let limit = match rng.random_range(0..20u32) {
-            0 => LARGE,
-            _ if weights.tensor_type().block > 32 => 2 * MEDIUM,
-            1..5 => MEDIUM,
-            _ => SMALL,
-        };
-        let mut large = Vec::new();
-        for recipe in self.shapes(plain, pinned, |range, _| range.drawn, rng) {
-            match recipe.declare().map(|(_, header)| header.parameters()) {
-                Ok(parameters) if parameters > limit => large.push((parameters, recipe)),
-                Ok(_) if recipe.validate().is_ok() => return Some(recipe),
-                _ => {}
-            }
-        }
-        // Pins can put every recipe over the limit.
-        large.sort();
-        large.into_iter().map(|(_, recipe)| recipe).find(|recipe| recipe.validate().is_ok())
+        first_within(small_limit(weights, rng), self.shapes(plain, pinned, |range, _| range.drawn, rng))
+    }
+
+    /// For hundreds of tokens or more, which only a small model can afford.
+    pub fn draw_for_length(&self, weights: WeightType, pinned: &Shape, rng: &mut impl Rng) -> Option<Recipe> {
+        let plain = self.draw_all_but_shape(weights, rng);
+        first_within(small_limit(weights, rng), self.shapes(plain, pinned, values_for_length, rng))
+    }
+
+    /// For a few tokens, where a model's width costs next to nothing and its layers do.
+    pub fn draw_shallow(&self, weights: WeightType, pinned: &Shape, rng: &mut impl Rng) -> Option<Recipe> {
+        let plain = self.draw_all_but_shape(weights, rng);
+        first_within(LARGE, self.shapes(plain, pinned, shallow_values, rng))
     }
 
     /// One that is as wide as real models, and uses at most so many parameters for each token.
@@ -134,13 +173,8 @@ impl Family {
         let percent = |option: &str| match option {
             WHOLE_RANGE => 25 * u32::from(is_quantized),
             // Quantized kernels round and sum their activations, so outliers matter most there.
-            _ if WEIGHT_OPTIONS.contains(&option) => {
-                if is_quantized {
-                    12
-                } else {
-                    4
-                }
-            }
+            _ if WEIGHT_OPTIONS.contains(&option) && is_quantized => 20,
+            _ if WEIGHT_OPTIONS.contains(&option) => 4,
             _ => 25,
         };
         let drawn = self.options().into_iter().filter(|option| rng.random_ratio(percent(option), 100));

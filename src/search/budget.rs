@@ -2,7 +2,7 @@
 
 use super::scheduler::Candidate;
 use crate::case::{Knob, Knobs, Model, Relation, Run, Side, Text, cost};
-use crate::generate::Length;
+use crate::generate::{Length, Stretch};
 use crate::model::ModelFacts;
 
 /// Percent of the time for each `Length`.
@@ -12,6 +12,8 @@ const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
 /// While tiny cases keep reaching new coverage, which they do most cheaply, they borrow up to this much of the
 /// next two lengths' shares.
 const NEW_COVERAGE_LOAN: f64 = 0.8;
+/// With over a hundred families they never stop doing so, so half of the loan is called in by this time.
+const HALF_LOAN_SECONDS: f64 = 30.0;
 const TYPICAL_CHUNK: [u32; 5] = [24, 128, 400, 2500, 8];
 const TYPICAL_HUGE_TEXT_SECONDS: f64 = 0.2;
 /// A candidate usually costs this many times a plain case of its length, and never more than this many times the usual.
@@ -23,8 +25,10 @@ const MAX_DEVICE_COST_RATIO: f64 = 6.0;
 const MAX_OVERRUN: f64 = 8.0;
 /// One side of such a case costs about three plain runs.
 const AUDITED_CASE_RATIO: f64 = 2.0;
+/// Beside a large node's own work, its samples are few.
+const AUDITED_LARGE_CASE_RATIO: f64 = 1.25;
 /// How much of its worth a new feature keeps after each visit.
-const WORTH_KEPT: f64 = 0.7;
+const WORTH_KEPT: f64 = 0.4;
 
 #[derive(Clone, Copy, Default)]
 struct Spending {
@@ -51,10 +55,14 @@ impl Budget {
         Budget { reference, has_device, spent: Default::default(), freshness }
     }
 
-    pub fn estimate(&self, Candidate { case, facts, .. }: &Candidate) -> f64 {
+    pub fn estimate(&self, Candidate { case, facts, stretch, .. }: &Candidate) -> f64 {
         let seconds = if self.has_device { cost::seconds_with_device } else { cost::seconds };
         let runs = case.runs().map(|run| seconds(run, facts, run.batching().chunks.unwrap_or(1) as usize));
-        let auditing = if case.relation == Relation::Kernels { AUDITED_CASE_RATIO } else { 1.0 };
+        let auditing = match (case.relation, stretch) {
+            (Relation::Kernels, Some(Stretch::Large)) => AUDITED_LARGE_CASE_RATIO,
+            (Relation::Kernels, _) => AUDITED_CASE_RATIO,
+            _ => 1.0,
+        };
         runs.sum::<f64>() * auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
     }
 
@@ -64,8 +72,10 @@ impl Budget {
         let mut shares = DEVICE_SHARES;
         if !self.has_device {
             shares = SHARES;
+            let elapsed: f64 = self.spent.iter().map(|spent| spent.seconds).sum();
+            let loan = NEW_COVERAGE_LOAN * self.freshness / (1.0 + elapsed / HALF_LOAN_SECONDS);
             for length in [Length::Short, Length::Medium] {
-                let lent = shares[length as usize] * NEW_COVERAGE_LOAN * self.freshness;
+                let lent = shares[length as usize] * loan;
                 shares[length as usize] -= lent;
                 shares[Length::Tiny as usize] += lent;
             }
@@ -167,6 +177,17 @@ mod tests {
         }
         let earned = others * SHARES[Length::Long as usize] / SHARES[Length::Tiny as usize];
         assert!((earned - 2.0 * 7.0).abs() < 0.1, "{earned}");
+    }
+
+    #[test]
+    fn tiny_cases_that_never_stop_reaching_new_coverage_leave_the_longer_ones_most_of_their_time() {
+        let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), false, true);
+        for _ in 0..3000 {
+            budget.charge_case(budget.next_length(&Length::ALL, None), 0.1, 0.1);
+            budget.note_tiny_case(true);
+        }
+        let percent = budget.spent[Length::Medium as usize].seconds / 3.0;
+        assert!(percent > 0.85 * SHARES[Length::Medium as usize], "{percent}");
     }
 
     #[test]

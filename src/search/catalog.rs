@@ -12,6 +12,8 @@ use crate::model::{Family, Tensor, WeightType};
 
 /// A family that the base lacks, or has another graph for, weighs this many times as much.
 const CHANGED: f64 = 30.0;
+/// The hand-written families run on every build, and have the widest range of shapes.
+const OWN_SHARE: f64 = 0.7;
 
 enum Lead {
     Written(Family),
@@ -20,10 +22,17 @@ enum Lead {
 
 struct Entry {
     family: Family,
+    operations: Operations,
     /// Its operations, its kinds of memory and its set of tensors.
     traits: BTreeSet<String>,
     is_changed: bool,
     weight: f64,
+}
+
+impl Entry {
+    fn weighed(&self) -> f64 {
+        self.weight * if self.is_changed { CHANGED } else { 1.0 }
+    }
 }
 
 pub struct Catalog {
@@ -72,23 +81,39 @@ impl Catalog {
         let memory = [facts.recurrent, facts.window > 0, facts.latent_attention, facts.sparse_cells > 0];
         let names = family.blueprint().into_iter().flat_map(|blueprint| blueprint.tensors.keys());
         let roles = BTreeSet::from_iter(names.map(|name| Tensor::role_of(name)).filter(|it| !it.ends_with(".bias")));
-        let traits = operations.into_keys().chain([format!("{memory:?}"), format!("{roles:?}")]).collect();
+        let traits = operations.keys().cloned().chain([format!("{memory:?}"), format!("{roles:?}")]).collect();
 
         let mut entries = locked(&self.entries);
-        entries.push(Entry { family: family.clone(), traits, is_changed, weight: 0.0 });
+        entries.push(Entry { family: family.clone(), operations, traits, is_changed, weight: 0.0 });
         let mut holders = BTreeMap::<String, f64>::new();
         entries.iter().flat_map(|entry| &entry.traits).for_each(|it| *holders.entry(it.clone()).or_default() += 1.0);
         entries.iter_mut().for_each(|entry| entry.weight = entry.traits.iter().map(|it| holders[it].recip()).sum());
     }
 
-    /// `None` stands for the search's own families, which together get `own_share` of what the others do.
-    pub fn choose(&self, own_share: f64, is_wanted: impl Fn(&Family) -> bool, random: &mut impl Rng) -> Option<Family> {
+    /// `None` stands for the search's own families, which together get `OWN_SHARE` of what the others do.
+    pub fn choose(&self, is_wanted: impl Fn(&Family) -> bool, random: &mut impl Rng) -> Option<Family> {
         let entries = locked(&self.entries);
         let wanted = || entries.iter().filter(|entry| is_wanted(&entry.family));
-        let weighed = |entry: &Entry| entry.weight * if entry.is_changed { CHANGED } else { 1.0 };
-        let own = (None, own_share * wanted().map(|entry| entry.weight).sum::<f64>());
-        let choices = Vec::from_iter(wanted().map(|entry| (Some(&entry.family), weighed(entry))).chain([own]));
+        let own = (None, OWN_SHARE * wanted().map(|entry| entry.weight).sum::<f64>());
+        let choices = Vec::from_iter(wanted().map(|entry| (Some(&entry.family), entry.weighed())).chain([own]));
         choices.choose_weighted(random, |(_, weight)| *weight).ok()?.0.cloned()
+    }
+
+    /// A family with an operation that has had the fewest `turns`, which counts as a turn for all that it has.
+    pub fn choose_by_operation(
+        &self,
+        turns: &mut Operations,
+        is_wanted: impl Fn(&Family) -> bool,
+        random: &mut impl Rng,
+    ) -> Option<Family> {
+        let entries = locked(&self.entries);
+        let wanted = || entries.iter().filter(|entry| is_wanted(&entry.family));
+        let fewest = |entry: &Entry| entry.operations.keys().map(|it| turns.get(it).copied().unwrap_or(0)).min();
+        let least = wanted().filter_map(fewest).min()?;
+        let due = Vec::from_iter(wanted().filter(|entry| fewest(entry) == Some(least)));
+        let entry = due.choose_weighted(random, |entry| entry.weighed()).ok()?;
+        entry.operations.keys().for_each(|operation| *turns.entry(operation.clone()).or_default() += 1);
+        Some(entry.family.clone())
     }
 }
 

@@ -6,14 +6,13 @@ use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::{Guidance, Search};
 use crate::generate::Random;
+use crate::learn::Operations;
 use crate::model::{Family, Recipe, WeightType};
 
 /// Draws in a row that may miss the search's aim.
 const ATTEMPTS: usize = 64;
 /// A family that was just learned gets the next model, and up to this many if no comparison comes of them.
 const NEWCOMER_MODELS: u32 = 8;
-/// The hand-written families run on every build, and have the widest range of shapes.
-const WRITTEN_SHARE: f64 = 0.7;
 
 pub struct ModelTurns<'a> {
     search: &'a Search,
@@ -27,6 +26,8 @@ pub struct ModelTurns<'a> {
     f32_turns_left: usize,
     /// The types that wait for their turn under the audit.
     unaudited: Vec<WeightType>,
+    /// How often each operation was drawn for many threads.
+    threaded: Operations,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +65,7 @@ impl<'a> ModelTurns<'a> {
             given_up: BTreeSet::new(),
             newcomer: None,
             unaudited: Vec::new(),
+            threaded: Operations::new(),
             families,
         }
     }
@@ -136,16 +138,21 @@ impl<'a> ModelTurns<'a> {
             Purpose::RealProportions(_) => aim.draw_type(random).max(aim.draw_type(random)),
             _ => aim.draw_type(random),
         };
-        // How work is split among threads is a matter of each operation, and of nothing else in a family.
-        let own_share = if purpose == Purpose::ManyThreads { 0.0 } else { WRITTEN_SHARE };
         let is_wanted = |family: &Family| !self.given_up.contains(family.name());
-        let family = match newcomer.or_else(|| self.search.catalog.as_ref()?.choose(own_share, is_wanted, random)) {
+        let of_catalog = || match (self.search.catalog.as_ref()?, purpose) {
+            // How work is split among threads is a matter of each operation, and of nothing else in a family.
+            (catalog, Purpose::ManyThreads) => catalog.choose_by_operation(&mut self.threaded, is_wanted, random),
+            (catalog, _) => catalog.choose(is_wanted, random),
+        };
+        let family = match newcomer.or_else(of_catalog) {
             Some(family) => family,
             None if is_guided => self.in_turn(purpose)?,
             None => self.families.choose(random)?.clone(),
         };
         let recipe = match purpose {
             Purpose::RealProportions(most) => family.draw_real(weights, &aim.shape, most, random),
+            Purpose::LongCase => family.draw_for_length(weights, &aim.shape, random),
+            Purpose::ManyThreads => family.draw_shallow(weights, &aim.shape, random),
             _ => family.draw_small(weights, &aim.shape, random),
         };
         recipe.map(|recipe| Recipe { mix: recipe.mix.filter(|mix| aim.types.contains(mix)), ..recipe })

@@ -9,10 +9,12 @@ use crate::error::Result;
 use crate::generate::{self, Constraints, Length, Stretch};
 use crate::target::Models;
 
-const ATTEMPTS: usize = 32;
-const ATTEMPTS_A_MODEL: usize = 4;
-/// The share of large cases that are audited. Their quantized weights leave logits too noisy to show much.
-const LARGE_AUDITS: f64 = 0.4;
+const ATTEMPTS: u32 = 48;
+const ATTEMPTS_A_MODEL: u32 = 4;
+/// The share of large cases that are audited. Size chooses kernels, and the rest of llama.cpp is the same on a small model.
+const LARGE_AUDITS: f64 = 0.8;
+/// The most that a large case may cost is halved up to this many times.
+const HALVINGS: u32 = 4;
 
 impl Scheduler<'_> {
     /// With its estimate, which is at most `most_seconds`.
@@ -23,13 +25,20 @@ impl Scheduler<'_> {
         most_seconds: f64,
     ) -> Result<Option<(Candidate, f64)>> {
         let (space, offers) = (&self.search.space, |relation| self.search.space.relations.contains(&relation));
-        let (purpose, length) = match stretch {
-            Stretch::Large => (Purpose::RealProportions(self.budget.parameters_for(most_seconds)), Length::Medium),
-            Stretch::Threads => (Purpose::ManyThreads, Length::Tiny),
-            Stretch::Far => (Purpose::LongCase, Length::Long),
-        };
+        // Each cost gets like time, so a case of half the cost comes twice as often.
+        let halvings =
+            if stretch == Stretch::Large { self.random.random_range(1..2u32 << HALVINGS).ilog2() } else { 0 };
+        // Chosen once, or the cheaper kind would nearly always win.
+        let is_audit = stretch == Stretch::Large && offers(Relation::Kernels) && self.random.random_bool(LARGE_AUDITS);
         let mut pair = None;
         for attempt in 0..ATTEMPTS {
+            // On a slow machine or in a short run, no model of real proportions may be that cheap.
+            let most_seconds = most_seconds / f64::from(1 << halvings.saturating_sub(attempt / ATTEMPTS_A_MODEL / 2));
+            let (purpose, length) = match stretch {
+                Stretch::Large => (Purpose::RealProportions(self.budget.parameters_for(most_seconds)), Length::Medium),
+                Stretch::Threads => (Purpose::ManyThreads, Length::Tiny),
+                Stretch::Far => (Purpose::LongCase, Length::Long),
+            };
             // Costly knobs are no reason to pass a model over.
             if attempt % ATTEMPTS_A_MODEL == 0 {
                 let drawn = || self.turns.next(None, purpose, &mut self.random).map(twice);
@@ -39,9 +48,7 @@ impl Scheduler<'_> {
             let facts = models.facts(&pair[0])?;
             let relation = match stretch {
                 Stretch::Threads if offers(Relation::Threads) => Relation::Threads,
-                Stretch::Large if offers(Relation::Kernels) && self.random.random_bool(LARGE_AUDITS) => {
-                    Relation::Kernels
-                }
+                _ if is_audit => Relation::Kernels,
                 _ => self.next_relation(length, &facts, None),
             };
             let wanted =

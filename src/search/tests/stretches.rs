@@ -62,3 +62,31 @@ fn settings_that_should_be_refused_may_be_refused_in_any_words_and_are_one_bug_h
     });
     assert!(findings.len() == 1 && findings[0].ends_with("a quantized V cache needs flash attention"), "{findings:?}");
 }
+
+#[test]
+fn a_fault_that_needs_several_settings_and_a_long_cache_at_once_is_found_and_shrunk_to_them() {
+    let is_hit = |Request { run, .. }: &Request| {
+        let (knobs, batching) = (&run.side.knobs, run.batching());
+        let is_served = knobs.is(Knob::FlashAttention, "on") && knobs.is(Knob::UnifiedCache, "on");
+        is_served && batching.busy_sequences() > 2 && batching.chunk * batching.busy_sequences() > 600
+    };
+    let mut campaign =
+        Campaign::new(move |it| wrong_when(is_hit(it))).up_to_tokens(1100).varying(&[Relation::Plainest]);
+    campaign.options.max_findings = 1;
+    let case = campaign.for_seconds(60, 600).run().only_finding().minimal.case.clone();
+    assert_eq!(case.b.side.to_string(), "-c 201 -b 603 --chunks 3 -t 1 -fa on -kvu");
+}
+
+#[test]
+fn a_crash_of_valid_settings_is_confirmed_though_the_other_side_is_rightly_refused() {
+    let campaign = Campaign::new(|Request { run, .. }| {
+        let Model::Generated(recipe) = &run.model else { return None };
+        match rules::expected_refusal(run, &recipe.facts()) {
+            Some(_) => Some(Fault::Refuse(Stage::Context, "no thanks")),
+            None => Some(Fault::Abort(Stage::Decode, "view.c:1: ASSERT(fits)")),
+        }
+    });
+    let ended = campaign.varying(&[Relation::CacheType]).run();
+    assert_eq!(ended.totals.unconfirmed, 0);
+    assert!(ended.only_finding().title().contains("ASSERT(fits)"));
+}
