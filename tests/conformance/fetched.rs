@@ -22,6 +22,11 @@ pub fn smollm2(weights: &str) -> String {
     fetched(&format!("models/smollm2-{weights}.gguf"))
 }
 
+/// The option that makes llama.cpp's own bugs `known`.
+pub fn listed_bugs() -> String {
+    format!("--known {}", repository().join("corpora/regressions").display())
+}
+
 /// Build 9222 behind a libllama with one fault of tests/planted in it.
 pub fn planted(sandbox: &Sandbox, fault: &str) -> String {
     let prefix = sandbox.path(&format!("planted-{fault}"));

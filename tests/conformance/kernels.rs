@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::common::unpacked::Unpacked;
 use crate::common::{Outcome, Sandbox};
-use crate::fetched::{build, fetched, planted, smollm2};
+use crate::fetched::{build, fetched, listed_bugs, planted, smollm2};
 use crate::reports::assert_loads_alone;
 
 const SEARCH: &str = "--vary kernels --max-tokens 32 --runs 500 --seed 1 -j 1 --max-findings 1 --shrink-time 10s";
@@ -35,7 +35,8 @@ fn the_operation_of_the_rwkv7_bug_keeps_the_threads_that_it_needs() {
 #[test]
 fn healthy_kernels_pass_on_a_build_with_blas_and_on_a_real_model() {
     let sandbox = Sandbox::new();
-    let line = format!("fuzz --a {} --vary kernels --max-tokens 64 --runs 150 --seed 1 --json", build(9222));
+    let search = "--vary kernels --max-tokens 64 --runs 150 --seed 1 --json";
+    let line = format!("fuzz --a {} {search} {}", build(9222), listed_bugs());
     let nodes = &sandbox.run(&line).exits(0).json()["coverage"]["nodes"];
     assert!(nodes["checked"].as_u64().unwrap() > 19 * nodes["unchecked"].as_u64().unwrap() + 10_000, "{nodes}");
     for weights in ["f16", "q8_0", "q4_k_m"] {

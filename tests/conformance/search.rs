@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::common::Sandbox;
-use crate::fetched::{build, planted, smollm2};
+use crate::fetched::{build, listed_bugs, planted, smollm2};
 
 /// The first finding of a search that is bounded in comparisons, and what it printed.
 fn first_finding(sandbox: &Sandbox, arguments: &str) -> (Value, String) {
@@ -130,6 +130,7 @@ fn flash_attention_on_a_real_model_gives_a_tiny_finding_that_replays() {
 fn a_real_quantized_model_raises_no_false_alarm() {
     let sandbox = Sandbox::new();
     let relations = "ubatch,sequences,flash-attention,cache-type,repack,stepwise,shift,threads";
-    let line = format!("fuzz -m {} --vary {relations} --max-tokens 64 --runs 40 --seed 1 --json", smollm2("q4_k_m"));
+    let search = format!("--vary {relations} --max-tokens 64 --runs 40 --seed 1 --json");
+    let line = format!("fuzz -m {} {search} {}", smollm2("q4_k_m"), listed_bugs());
     assert!(sandbox.run(&line).exits(0).json()["coverage"]["verdicts"]["rounding"].as_u64().unwrap() > 10);
 }

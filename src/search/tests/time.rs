@@ -43,7 +43,7 @@ fn a_build_that_always_hangs_keeps_no_search_past_its_bound() {
 #[test]
 fn a_long_shrink_that_starts_late_ends_with_the_campaign() {
     let slow =
-        Campaign::new(|request| wrong_when(request.run.batching().chunk > 3000 && request.run.batching().ubatch > 256));
+        Campaign::new(|request| wrong_when(request.run.batching().chunk > 3000 && request.run.batching().ubatch > 512));
     let ended = slow.up_to_tokens(8192).varying(&[Relation::Ubatch]).for_seconds(300, 5).run();
     assert!(ended.time < Duration::from_secs(315) && !ended.totals.findings.is_empty(), "{:?}", ended.time);
 }
