@@ -34,7 +34,7 @@ pub struct Outcome {
 /// When a file, a side or a build can't be used. A crash of llama.cpp is a verdict, and no error.
 pub fn compare(model: &Path, text: &Path, a: &str, b: &str, expect: Expect) -> Result<Outcome> {
     let (model, a, b) = (Some(model.to_owned()), Some(a.to_owned()), Some(b.to_owned()));
-    let sides = SideArguments { model, a, b, expect: Some(expect), flags: Vec::new() };
+    let sides = SideArguments { model, a, b, expect: Some(expect), ..Default::default() };
     let (case, builds) = sides.case(text, &Setup::new(EngineChoice::Auto, false)?)?;
     let comparison = Harness::new(builds).compare(&case, Mode::MeasureNoise)?;
     crate::cli::require_compared(&comparison)?;

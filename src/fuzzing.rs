@@ -81,7 +81,7 @@ pub fn tool_output(mut bytes: &[u8]) {
     let printed = Printed::parse(&log);
     assert_eq!(printed.chunk_nlls().len(), printed.running.len());
     assert_eq!(Printed::parse(&printed.line()).running, printed.running);
-    output::flags(&log);
+    crate::case::Help::parse(&log);
     output::devices(&log);
     output::loaded_libraries(&log);
     output::token_list(&log);

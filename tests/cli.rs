@@ -97,7 +97,7 @@ fn bad_input_gets_one_line_that_names_the_cause() {
     sandbox.run("fuzz --out prose.txt/crashes").refuses(&["prose.txt/crashes"]);
     sandbox.run("fuzz -f gone.txt").refuses(&["gone.txt"]);
     sandbox.run("fuzz --a '-ub 0'").refuses(&["--a", "-ub"]);
-    sandbox.run("fuzz --a '-t 2' --vary threads").refuses(&["threads", "-t is pinned"]);
+    sandbox.run("fuzz --vary offload").refuses(&["offload", "no device"]);
     sandbox.run("fuzz --b '-t 2' --vary ubatch").refuses(&["--vary", "--b"]);
     sandbox.run("fuzz --a '-dev CUDA7'").refuses(&["CUDA7", "none"]);
     sandbox.run("fuzz --a '-ngl 0' --b '-ngl 99'").refuses(&["no GPU", "run alike"]);

@@ -232,6 +232,8 @@ knobs! {
     NoHost = flag("no-host", &["--no-host"], toggle(&[]), Model, "don't use a device's pinned host buffers")
         .default("off").drawn(Placement).sets("no_host", TrueIfOn);
 
+    ParseSpecial = flag("parse-special", &["--parse-special"], toggle(&[]), Run,
+        "read special tokens in the text, as a server does; on for a chat request").default("off");
     OverrideKv = flag("override-kv", &["--override-kv"], list(true), Model, "`KEY=TYPE:VALUE`: replace model metadata");
     RopeScaling = flag("rope-scaling", &["--rope-scaling"], Choice(&["none", "linear", "yarn"]), Context,
         "RoPE scaling method").sets("rope_scaling_type", Constant("LLAMA_ROPE_SCALING_TYPE_"));

@@ -1,7 +1,9 @@
 //! What is compared, as plain data: knobs, sides, steps, runs, relations and cases.
 
 pub mod cost;
-mod inert;
+mod flags;
+mod help;
+mod invocation;
 mod knob;
 mod knob_table;
 mod knobs;
@@ -10,9 +12,11 @@ mod pattern;
 #[cfg(test)]
 mod reference;
 mod relation;
+mod role;
 mod route;
 pub mod rules;
 mod sequences;
+pub mod shell;
 mod side;
 mod step;
 mod text;
@@ -21,13 +25,17 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 
+pub use flags::{Download, ParsedSide};
+pub use help::Help;
+pub use invocation::{Invocation, is_pasted_program, is_variable_name};
 pub use knob_table::{Conversion, Draw, Kind, Knob, Scope};
 pub use knobs::{Batching, Knobs};
 pub use pattern::Pattern;
 pub use relation::{Expect, Needs, Relation, Together};
 pub use route::Route;
 pub use sequences::{Call, Content, MAX_SHIFTED_POSITION, Sequences, Span, row_names};
-pub use side::{ParsedSide, Side, is_variable_name, quote};
+pub use shell::quote;
+pub use side::Side;
 pub use step::{Draft, Step};
 pub use text::Text;
 

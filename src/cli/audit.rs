@@ -44,9 +44,11 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result<Exit> {
-    let text = file.as_deref().map(sides::read_text).transpose()?;
-    let Sides { builds, sides: [side, _], models, chunk_bound, .. } =
-        SideArguments { model, a, flags, ..Default::default() }.open(&common.setup()?)?;
+    let input = file.as_deref().map(super::texts::Input::read).transpose()?;
+    let mut opened = SideArguments { model, a, flags, ..Default::default() }.open(&common.setup()?)?;
+    opened.leave_routes_out();
+    let text = input.map(|input| input.last_text(&mut opened)).transpose()?;
+    let Sides { builds, sides: [side, _], models, chunk_bound, .. } = opened;
     let Some([model, _]) = models else {
         bad_input!("-m is missing: name a model, or make one with `pplfuzz model new`")
     };

@@ -12,6 +12,8 @@ use super::aim::AimArguments;
 use super::families::{self, KeyArguments};
 use super::progress::{KeepArguments, Progress};
 use super::sides::{self, SideArguments, Sides};
+use super::suspects::{self, Suspects};
+use super::texts::Input;
 use crate::case::{Expect, Knob, Relation, Side, limits};
 use crate::error::{Exit, Result, bad_input};
 use crate::generate::{Random, Space, Testbed};
@@ -40,10 +42,10 @@ pub struct Arguments {
     /// A finding, or a folder of them, whose bugs are `known`
     #[arg(long, value_name = "PATH")]
     known: Vec<PathBuf>,
-    /// A text to draw on, beside the built-in seeds
+    /// A text to draw on beside the built-in seeds, or chat requests as JSON or JSON lines
     #[arg(short, long = "file", value_name = "TEXT")]
     files: Vec<PathBuf>,
-    /// Without --b, the relations to run [default: all whose knobs aren't pinned]
+    /// Without --b, the relations to run; side A keeps its pins [default: all whose knobs aren't pinned]
     #[arg(long, value_name = "RELATION,...", value_delimiter = ',', conflicts_with = "b")]
     vary: Vec<Relation>,
     /// Without -m, the model families to generate, as `model list --build` names them [default: all]
@@ -102,12 +104,20 @@ fn shard(text: &str) -> Result<(u64, u64), String> {
     valid.map(|(k, n)| (k - 1, n)).ok_or_else(|| "write K/N, with K from 1 to N and N up to 100000".into())
 }
 
-pub fn run(arguments: Arguments) -> Result<Exit> {
+pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let start = Instant::now();
     let setup = arguments.common.setup()?;
-    let mut texts = arguments.files.iter().map(|path| sides::read_text(path)).collect::<Result<Vec<_>>>()?;
+    let inputs = arguments.files.iter().map(|path| Input::read(path)).collect::<Result<Vec<_>>>()?;
     let max_tokens = arguments.max_tokens.unwrap_or(USUAL_MAX_TOKENS);
-    let Sides { builds, sides, models, chunk_bound, run_alike, mut warnings } = arguments.sides.open(&setup)?;
+    arguments.sides.names_families = !arguments.family.is_empty();
+    let mut opened = arguments.sides.open(&setup)?;
+    let mut texts = inputs.into_iter().map(|it| it.texts(&mut opened)).collect::<Result<Vec<_>>>()?.concat();
+    let is_alone = arguments.sides.b.is_none();
+    if !is_alone || !opened.builds[0].capabilities().routes {
+        opened.leave_routes_out();
+    }
+    let suspects = (is_alone && opened.command.side.is_pasted()).then(|| Suspects::take_from(&mut opened));
+    let Sides { builds, sides, models, command, chunk_bound, run_alike, mut warnings } = opened;
     if run_alike {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
     }
@@ -120,6 +130,15 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let mut space =
         Space::new(sides.clone(), expect, &Testbed::of(&builds, host::default_threads()), max_tokens, chunk_bound);
     space.far_tokens = arguments.max_tokens.unwrap_or(limits::MAX_CHUNK_TOKENS);
+    if let Some(suspects) = &suspects {
+        space.release(|knob| suspects.has(knob, &sides[0]));
+    }
+    space.favoured.extend(command.routes.values().copied().flatten());
+    for relation in &arguments.vary {
+        if space.obstacle(*relation).is_some() {
+            space.release(|knob| relation.knobs().contains(&knob));
+        }
+    }
     if let Some((relation, obstacle)) =
         arguments.vary.iter().find_map(|relation| Some((relation, space.obstacle(*relation)?)))
     {
@@ -156,6 +175,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         ..arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?
     };
     let corpus = arguments.corpus.as_deref().map(Corpus::open).transpose()?;
+    let pasted = suspects.as_ref().filter(|_| arguments.vary.is_empty()).map(|it| it.as_written(&texts));
     texts.extend(corpus.as_ref().map(Corpus::texts).transpose()?.unwrap_or_default());
     let facts = models.as_ref().map(|[a, _]| setup.models.facts(a)).transpose()?;
     let jobs = arguments.jobs.unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), max_tokens));
@@ -176,6 +196,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         space,
         models,
         texts,
+        pasted,
         corpus,
         aim: Default::default(),
         reach: None,
@@ -192,6 +213,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let mut progress =
         Progress::new(&options, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
     (progress.warnings, progress.summary) = (warnings, arguments.summary);
+    progress.remarks.extend(suspects::chosen_routes(&command, &search.space));
+    progress.command = suspects.map(Suspects::command);
     progress.remarks.extend(families::cannot_teach(&builds[0]).filter(|_| learns));
     terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
     let ending = search::fuzz(builds, &search, &options, start, &mut |event| progress.observe(event));

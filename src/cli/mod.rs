@@ -1,10 +1,12 @@
 //! The command line: one file a command, each of which parses, calls the library and prints.
 
+mod advice;
 mod aim;
 mod audit;
 mod bisect;
 mod compare;
 mod corpus;
+mod downloads;
 mod families;
 mod fuzz;
 mod manual;
@@ -16,6 +18,8 @@ mod replay;
 mod shrink;
 pub mod sides;
 pub mod stored;
+mod suspects;
+mod texts;
 
 use std::io;
 use std::path::PathBuf;

@@ -33,16 +33,19 @@ pub fn run(Arguments { mut common, words }: Arguments) -> Result<Exit> {
             "--json" => common.json = true,
             "-v" | "--verbose" => common.verbose = true,
             "--engine" => common.engine = EngineChoice::from_str(&value()?, false).map_err(Error::Input)?,
-            "-f" | "--file" => text = Some(sides::read_text(Path::new(&value()?))?),
-            "-bf" | "--binary-file" => text = Some(Text::from(sides::read_bytes(Path::new(&value()?))?)),
+            "-f" | "--file" => text = Some(super::texts::read_text(Path::new(&value()?))?),
+            "-bf" | "--binary-file" => text = Some(Text::from(super::texts::read_bytes(Path::new(&value()?))?)),
             _ => rest.push(word),
         }
     }
-    let mut side = sides::complete(vec![Side::from_words(rest).map_err(Error::Input)?])?.remove(0);
-    let Some(model) = side.model.take() else { bad_input!("-m is missing: name a model") };
+    let parsed = Side::from_words(rest).map_err(Error::Input)?;
+    let side = Side { model: None, ..sides::complete(std::slice::from_ref(&parsed))?.remove(0) };
+    let left_out = parsed.routes.keys().chain(parsed.untested.iter().map(|words| &words[0]));
+    sides::not_tested(left_out).inspect(|warning| note!("warning: {warning}"));
+    let Some(model) = sides::own_model(&parsed) else { bad_input!("-m is missing: name a model") };
     let Some(text) = text else { bad_input!("-f is missing: name a text") };
     let setup = common.setup()?;
-    let model = sides::open_model(Path::new(&model), &setup)?;
+    let model = sides::open_model(&model.map_err(Error::Input)?, &setup)?;
     let build = sides::open_build(&side, &setup)?;
     sides::cpu_warning(&build, &side).inspect(|warning| note!("warning: {warning}"));
     let run = Run::new(model, sides::with_default_threads(side), text);

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::json;
 
+use super::advice::Advice;
 use super::print;
-use crate::case::{Relation, Side};
+use crate::case::{ParsedSide, Relation, Side};
 use crate::error::{Error, Exit, IoContext, Result};
 use crate::generate::Length;
 use crate::learn::LeftOut;
@@ -70,6 +71,8 @@ pub struct Progress<'a> {
     pub warnings: Vec<String>,
     /// Notes for the summary.
     pub remarks: Vec<String>,
+    /// The pasted command that a search started from.
+    pub command: Option<ParsedSide>,
     /// Where the Markdown goes.
     pub summary: Option<PathBuf>,
     totals: Totals,
@@ -93,6 +96,7 @@ impl<'a> Progress<'a> {
             json,
             warnings: Vec::new(),
             remarks: Vec::new(),
+            command: None,
             summary: None,
             totals,
             status,
@@ -289,6 +293,7 @@ impl<'a> Progress<'a> {
             print::json(&self.as_json(page.seconds));
         } else if let Some(index) = &index {
             say!("{}", print::summary(&self.totals, &page, index.as_deref().ok()));
+            self.advice().iter().flat_map(Advice::lines).for_each(|line| say!("{}", store::printable(&line)));
         }
         match ending {
             // A build with a finding is bad, and `git bisect run` must not skip it.
@@ -312,6 +317,10 @@ impl<'a> Progress<'a> {
                 Exit::NothingCompared
             }
         })
+    }
+
+    fn advice(&self) -> Option<Advice> {
+        Advice::from(&self.totals.findings, self.command.as_ref()?)
     }
 
     fn page(&self) -> CampaignPage {
@@ -350,7 +359,7 @@ impl<'a> Progress<'a> {
             "unconfirmed": totals.unconfirmed, "dropped_models": totals.dropped, "skipped": totals.skipped,
             "left_out": BTreeMap::from_iter(totals.left_out.iter().map(|(name, cause)| (name, cause.to_string()))),
             "unreached": self.unreached(),
-            "unloadable": totals.unloadable, "warnings": self.warnings,
+            "unloadable": totals.unloadable, "warnings": self.warnings, "advice": self.advice(),
             "coverage": {
                 "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
                 "weights": totals.weights, "chunk_tokens": totals.lengths, "stretches": totals.stretches,

@@ -1,17 +1,19 @@
-//! From `-m`, `-f`, `--a`, `--b` and the flags after `--` to builds, models, sides and texts.
+//! From `-m`, `--a`, `--b` and the flags after `--` to builds, models and sides.
 
-use std::io::Read;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
 
-use crate::case::{Case, Draw, Expect, Knob, Model, ParsedSide, Relation, Run, Side, Text, limits};
+use super::downloads;
+use super::texts::Input;
+use crate::case::{Case, Download, Draw, Expect, Invocation, Knob, Model, ParsedSide, Relation, Run, Side, shell};
 use crate::error::{Error, IoContext, Result, bad_input};
 use crate::model::NOT_CAUSAL;
 use crate::sys::host;
 use crate::sys::terminal::note;
-use crate::target::{Build, Setup};
+use crate::target::{Build, EngineChoice, Setup, help_of};
 
 #[derive(Clone, Debug, Default, Args)]
 pub struct SideArguments {
@@ -30,6 +32,8 @@ pub struct SideArguments {
     /// llama.cpp flags for both sides
     #[arg(last = true)]
     pub flags: Vec<String>,
+    #[arg(skip)]
+    pub names_families: bool,
 }
 
 /// The two sides, ready to run. Without `--b`, the second of each pair repeats the first.
@@ -37,6 +41,8 @@ pub struct Sides {
     pub builds: [Arc<Build>; 2],
     pub sides: [Side; 2],
     pub models: Option<[Model; 2]>,
+    /// Side A as its own line has it, and what that says besides.
+    pub command: ParsedSide,
     /// The `-c` of a pasted server or chat command.
     pub chunk_bound: Option<u32>,
     /// Whether they differ only in how they use devices, and there are none.
@@ -55,35 +61,17 @@ pub fn expand_home(word: &str) -> String {
     }
 }
 
-/// Reads a text as `llama-perplexity -f` does.
-pub fn read_text(path: &Path) -> Result<Text> {
-    read_bytes(path).map(|bytes| Text::from_file_bytes(&bytes))
-}
-
-pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let file = std::fs::File::open(path).cannot("read", path)?;
-    file.take(limits::MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut bytes).cannot("read", path)?;
-    if bytes.len() > limits::MAX_TEXT_BYTES {
-        bad_input!("{} is over the limit of {} MiB for a text", path.display(), limits::MAX_TEXT_BYTES >> 20);
-    }
-    let zeros = |start: usize| bytes.iter().skip(start).step_by(2).take(256).filter(|byte| **byte == 0).count();
-    let half_zeros = bytes.len() >= 8 && zeros(0).abs_diff(zeros(1)) > bytes.len().min(512) / 3;
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || half_zeros {
-        note!("{} looks like UTF-16; llama.cpp gets its bytes as they are, so save it as UTF-8", path.display());
-    }
-    Ok(bytes)
+fn listed<'a>(flags: impl Iterator<Item = &'a String>) -> Option<String> {
+    let flags = Vec::from_iter(BTreeSet::from_iter(flags.map(String::as_str)));
+    (!flags.is_empty()).then(|| flags.join(" "))
 }
 
 /// Completes a side from the environment that it would have inherited, and says once what was dropped.
-pub fn complete(parsed: Vec<ParsedSide>) -> Result<Vec<Side>> {
-    let mut dropped: Vec<&str> = parsed.iter().flat_map(|each| &each.dropped).map(String::as_str).collect();
-    dropped.sort_unstable();
-    dropped.dedup();
-    if !dropped.is_empty() {
-        note!("left out, since they can't touch logits: {}", dropped.join(" "));
+pub fn complete(parsed: &[ParsedSide]) -> Result<Vec<Side>> {
+    if let Some(dropped) = listed(parsed.iter().flat_map(|each| &each.dropped)) {
+        note!("left out, since they can't touch logits: {dropped}");
     }
-    let mut sides: Vec<Side> = parsed.into_iter().map(|each| each.side).collect();
+    let mut sides: Vec<Side> = parsed.iter().map(|each| each.side.clone()).collect();
     for side in &mut sides {
         side.build = side.build.as_deref().map(expand_home);
         side.model = side.model.as_deref().map(expand_home);
@@ -122,6 +110,9 @@ pub fn cpu_warning(build: &Build, side: &Side) -> Option<String> {
 
 fn check(build: &Build, side: &Side) -> Result<()> {
     build.objection(side).map_or(Ok(()), |objection| Err(Error::Input(objection)))?;
+    if side.is_pasted() && side.knobs.is(Knob::SplitMode, "tensor") && !build.capabilities().has_gpu() {
+        bad_input!("the build {} has no device, which -sm tensor needs", build.name);
+    }
     let named = side.knobs.get(Knob::Devices).unwrap_or("none").split(',');
     let exists = |name: &&str| {
         *name == "none" || build.capabilities().gpus().any(|device| device.name.eq_ignore_ascii_case(name))
@@ -141,36 +132,104 @@ pub fn open_model(path: &Path, setup: &Setup) -> Result<Model> {
     Ok(Model::File(std::path::absolute(path).cannot("read", path)?))
 }
 
+/// The warning for flags that can touch logits and that a command leaves out.
+pub fn not_tested<'a>(flags: impl Iterator<Item = &'a String>) -> Option<String> {
+    listed(flags).map(|flags| format!("left out, and so not tested: {flags}"))
+}
+
+/// The file that a side's `-m` or `-hf` names, or why it isn't here.
+pub fn own_model(parsed: &ParsedSide) -> Option<Result<PathBuf, String>> {
+    let named = parsed.side.model.as_deref().map(|path| PathBuf::from(expand_home(path)));
+    let is_downloaded = parsed.download != Download::default();
+    match named {
+        Some(path) if path.exists() || !(is_downloaded || parsed.side.is_pasted()) => Some(Ok(path)),
+        _ if is_downloaded => Some(downloads::find(&parsed.download, &parsed.side.variables)),
+        missing => missing.map(|path| Err(format!("there is no model {}", path.display()))),
+    }
+}
+
+impl Sides {
+    pub fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            note!("warning: {warning}");
+            self.warnings.push(warning);
+        }
+    }
+
+    /// For a command that draws no routes.
+    pub fn leave_routes_out(&mut self) {
+        let warning = not_tested(self.command.routes.iter().filter(|(_, it)| !it.is_empty()).map(|(flag, _)| flag));
+        warning.into_iter().for_each(|warning| self.warn(warning));
+    }
+}
+
 impl SideArguments {
-    /// The side, and the `-c` of a pasted command, which is only a bound.
-    fn parse(&self, option: &str, line: Option<&str>) -> Result<(ParsedSide, Option<u32>)> {
+    /// The side as its own line has it, and with the flags for both sides.
+    fn parse(&self, option: &str, line: Option<&str>, setup: &Setup) -> Result<[ParsedSide; 2]> {
         let named = |cause: String| Error::Input(format!("{option}: {cause}"));
-        let mut parsed = Side::parse(line.unwrap_or_default()).map_err(named)?;
+        let invocation = shell::split(line.unwrap_or_default()).and_then(Invocation::read).map_err(named)?;
+        let help = invocation.pasted_program().map(|program| help_of(&expand_home(program), setup)).transpose()?;
+        let help = help.unwrap_or_default();
+        let own = ParsedSide::new(invocation, &help).map_err(named)?;
+        if !own.other_commands.is_empty() {
+            note!("left out, since it is not llama.cpp's command: {}", own.other_commands.join(" "));
+        }
+        if let (Some(flag), Some(program), false) = (own.side.unknown.first(), &own.side.build, help.is_empty())
+            && setup.engine != EngineChoice::Tool
+        {
+            bad_input!(
+                "{option}: unknown flag {flag}: `{program} --help` doesn't list it. Leave it out, or name the build that has it"
+            );
+        }
         let common =
             Side::from_words(self.flags.clone()).map_err(|cause| Error::Input(format!("after --: {cause}")))?;
         if let Some(word) = common.side.build {
             bad_input!("after --: expected a flag, not {word:?}");
         }
+        let mut parsed = own.clone();
         let side = &mut parsed.side;
-        let chunk_bound = side.knobs.own_count(Knob::Chunk).filter(|_| side.is_pasted());
-        if chunk_bound.is_some() {
+        if side.is_pasted() {
             side.knobs.unset(Knob::Chunk);
         }
         // What a side says for itself outranks what is said for both.
-        let own = std::mem::replace(&mut side.knobs, common.side.knobs);
-        side.knobs.overlay(&own);
+        let own_knobs = std::mem::replace(&mut side.knobs, common.side.knobs);
+        side.knobs.overlay(&own_knobs);
         side.variables = common.side.variables.into_iter().chain(std::mem::take(&mut side.variables)).collect();
-        side.model = side.model.take().or(common.side.model);
         side.unknown.extend(common.side.unknown);
+        if side.model.is_none() && parsed.download == Download::default() {
+            (side.model, parsed.download) = (common.side.model, common.download);
+        }
         parsed.dropped.extend(common.dropped);
-        Ok((parsed, chunk_bound))
+        parsed.untested.extend(common.untested);
+        parsed.routes.extend(common.routes);
+        if parsed.chat == Default::default() {
+            parsed.chat = common.chat;
+        }
+        Ok([own, parsed])
+    }
+
+    /// A command from a report names a model that may not be here, and `-m` or `--family` then stands in.
+    fn model_of(&self, parsed: &ParsedSide) -> Result<Option<PathBuf>> {
+        match own_model(parsed) {
+            Some(Ok(path)) => Ok(Some(path)),
+            Some(Err(cause)) if self.model.is_none() && !self.names_families => bad_input!(
+                "{cause}. Give pplfuzz your copy with -m, or let `fuzz` generate a small model of its architecture \
+                 with --family NAME (`pplfuzz model list` has the names)"
+            ),
+            Some(Err(_)) | None => Ok(self.model.clone()),
+        }
     }
 
     pub fn open(&self, setup: &Arc<Setup>) -> Result<Sides> {
-        let (a, bound_a) = self.parse("--a", self.a.as_deref())?;
-        let (b, bound_b) = self.parse("--b", self.b.as_deref().or(self.a.as_deref()))?;
-        let chunk_bound = bound_a.into_iter().chain(bound_b).min();
-        let mut sides = complete(vec![a, b])?;
+        let [own_a, parsed_a] = self.parse("--a", self.a.as_deref(), setup)?;
+        let [own_b, parsed_b] = match &self.b {
+            Some(line) => self.parse("--b", Some(line), setup)?,
+            None => [own_a.clone(), parsed_a.clone()],
+        };
+        let pasted = [&own_a.side, &own_b.side].into_iter().filter(|side| side.is_pasted());
+        let chunk_bound = pasted.filter_map(|side| side.knobs.own_count(Knob::Chunk)).min();
+        let parsed = [parsed_a, parsed_b];
+        let mut sides = complete(&parsed)?;
         let (mut b, mut a) = (sides.remove(1), sides.remove(0));
         a.build = a.build.or(Some(Build::BUILTIN.into()));
         b.build = b.build.or(a.build.clone());
@@ -186,8 +245,8 @@ impl SideArguments {
                 _ => {}
             }
         }
-        let own = [a.model.take(), b.model.take()].map(|path| path.map(PathBuf::from).or(self.model.clone()));
-        let models = match own {
+        (a.model, b.model) = (None, None);
+        let models = match [self.model_of(&parsed[0])?, self.model_of(&parsed[1])?] {
             [None, None] => None,
             [Some(a), Some(b)] => Some([open_model(&a, setup)?, open_model(&b, setup)?]),
             [Some(path), None] | [None, Some(path)] => Some([open_model(&path, setup)?, open_model(&path, setup)?]),
@@ -207,11 +266,21 @@ impl SideArguments {
         let differences = a.knobs.differences(&b.knobs);
         let run_alike =
             !has_gpu && build_a.is_same(&build_b) && !differences.is_empty() && differences.iter().all(needs_device);
-        let mut warnings: Vec<String> =
-            [(&build_a, &a), (&build_b, &b)].into_iter().filter_map(|(build, side)| cpu_warning(build, side)).collect();
-        warnings.dedup();
-        warnings.iter().for_each(|warning| note!("warning: {warning}"));
-        Ok(Sides { builds: [build_a, build_b], sides: [a, b], models, chunk_bound, run_alike, warnings })
+        let mut warnings = Vec::new();
+        for ((build, side), parsed) in [(&build_a, &mut a), (&build_b, &mut b)].into_iter().zip(&parsed) {
+            let is_passed_on =
+                |words: &&Vec<String>| build.capabilities().other_flags.iter().any(|flags| flags.contains(&words[0]));
+            let (passed_on, untested): (Vec<_>, Vec<_>) = parsed.untested.iter().partition(is_passed_on);
+            side.unknown.extend(passed_on.into_iter().flatten().cloned());
+            warnings.extend(cpu_warning(build, side));
+            warnings.extend(not_tested(untested.into_iter().map(|words| &words[0])));
+        }
+        let [parsed_a, _] = parsed;
+        let command = ParsedSide { side: own_a.side, ..parsed_a };
+        let (builds, sides) = ([build_a, build_b], [a, b]);
+        let mut sides = Sides { builds, sides, models, command, chunk_bound, run_alike, warnings: Vec::new() };
+        warnings.into_iter().for_each(|warning| sides.warn(warning));
+        Ok(sides)
     }
 
     /// The one case that `compare` runs, with llama-perplexity's defaults for all that isn't named.
@@ -219,8 +288,10 @@ impl SideArguments {
         if self.b.is_none() {
             bad_input!("--b is missing: name the side to compare with");
         }
-        let text = read_text(text)?;
-        let Sides { builds, sides, models, chunk_bound, .. } = self.open(setup)?;
+        let (input, mut opened) = (Input::read(text)?, self.open(setup)?);
+        opened.leave_routes_out();
+        let text = input.last_text(&mut opened)?;
+        let Sides { builds, sides, models, chunk_bound, .. } = opened;
         let Some(models) = models else {
             bad_input!("-m is missing: name a model, or make one with `pplfuzz model new`")
         };

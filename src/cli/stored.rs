@@ -50,7 +50,7 @@ pub struct Trust {
 pub struct Words(Vec<String>);
 
 fn words(line: &str) -> Result<Words, String> {
-    Side::split(line).map(Words)
+    crate::case::shell::split(line).map(Words)
 }
 
 fn variable_name(name: &str) -> Result<String, String> {

@@ -118,6 +118,7 @@ fn other_values(knob: Knob, current: Option<&str>, case: &Case) -> Vec<Option<St
     let drawn = match (spec.kind, spec.draw) {
         (_, Draw::Switched(value)) => Some(value).filter(|_| current.is_none()),
         (Kind::Switch { .. }, _) => Some("1").filter(|_| current.is_none()),
+        (_, Draw::Never) => None,
         (Kind::Toggle { .. }, _) => Some("on"),
         (_, Draw::Sometimes { values, .. }) => values.first().copied(),
         (_, Draw::Threads) => Some("2").filter(|_| current == Some("1")),

@@ -38,7 +38,8 @@ pub fn explain(harness: &mut Harness, evidence: &Evidence, deadline: Deadline) -
     // A wrong node says where the fault is, and needs no second side.
     if evidence.comparison.wrong_node().is_none() {
         explanation.trace = tracing::trace(&mut probe)?;
-        let by_reference = reference::odd_one_out(&mut probe)?;
+        let (by_reference, departs) = reference::odd_one_out(&mut probe)?;
+        explanation.departs = departs;
         let (by_audit, operation) =
             deadline.enforce(|| audit::wrong_side(probe.harness, evidence))?.unwrap_or_default();
         explanation.odd_one_out =

@@ -11,13 +11,13 @@ const REFERENCE: &str = "a plain CPU reference (one thread, -fa off, F32 cache, 
 /// Whether each side departs from one reference.
 type Departures = [bool; 2];
 
-pub fn odd_one_out(probe: &mut Probe) -> Result<Option<String>> {
+pub fn odd_one_out(probe: &mut Probe) -> Result<(Option<String>, Option<Departures>)> {
     let comparison = &probe.evidence.comparison;
     match comparison.verdict {
         Verdict::Wrong => by_logits(probe),
         // Either side may differ from a reference by rounding, and tokens don't depend on how a model is run.
-        Verdict::Rounding | Verdict::Tokens => Ok(None),
-        _ => by_failure(probe),
+        Verdict::Rounding | Verdict::Tokens => Ok((None, None)),
+        _ => Ok((by_failure(probe)?, None)),
     }
 }
 
@@ -99,11 +99,11 @@ fn departures(probe: &mut Probe, ubatch: u32) -> Result<Option<Departures>> {
 }
 
 /// Sizes of ubatch can agree bit for bit and all be wrong, so token by token is the reference that counts.
-fn by_logits(probe: &mut Probe) -> Result<Option<String>> {
+fn by_logits(probe: &mut Probe) -> Result<(Option<String>, Option<Departures>)> {
     let chunk = probe.evidence.case.chunk_tokens();
     let (single, whole) = (departures(probe, 1)?, departures(probe, chunk)?);
     let found = [(1, single), (chunk, whole)].into_iter().filter_map(|(ubatch, found)| Some((ubatch, found?)));
-    Ok(sentence(&found.collect::<Vec<_>>(), probe.one_build()))
+    Ok((sentence(&found.collect::<Vec<_>>(), probe.one_build()), single.or(whole)))
 }
 
 fn sentence(found: &[(u32, Departures)], one_build: bool) -> Option<String> {

@@ -186,7 +186,7 @@ fn placement(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut
 }
 
 fn set_free(space: &Space, knobs: &mut Knobs, knob: Knob, value: impl ToString) {
-    if space.is_free(knob) {
+    if space.may_vary(knob) {
         knobs.set(knob, value);
     }
 }

@@ -74,6 +74,7 @@ fn finish(
     let [a, b] = [0, 1].map(|which| Run::new(wanted.models[which].clone(), space.side(which, &drawn), Text::default()));
     let mut case = Case { a, b, relation: wanted.relation, expect: space.expect };
     relations::derive(space, wanted, &mut case, random)?;
+    space.hold_side_a(&mut case);
     if relation != wanted.relation {
         (case.relation, case.a.route) = (relation, case.b.route.clone());
     }
@@ -140,6 +141,20 @@ mod tests {
             assert_eq!((a.batch_threads(), b.batch_threads()), (3, 5));
             assert_eq!(a.differences(b), [Knob::Ubatch, Knob::Threads, Knob::FlashAttention]);
             assert!(b.is(Knob::Ubatch, "512") && a.is(Knob::FlashAttention, "auto"));
+        }
+    }
+
+    #[test]
+    fn a_released_pin_varies_on_side_b_alone() {
+        use Relation::*;
+        let side = Side::parse("GGML_CPU_DISABLE_FUSION=1 -t 8 -ub 4 -fa on -ctk q8_0 --no-repack").unwrap().side;
+        let mut space = Space::new([side.clone(), side.clone()], None, &Testbed::everything(), 8192, None);
+        space.release(|_| true);
+        for relation in [Threads, Ubatch, FlashAttention, CacheType, Repack, Plainest, Redo] {
+            let cases = drawn(&space, relation, "llama");
+            let keeps_pins = |run: &Run| side.knobs.iter().all(|(knob, pin)| run.side.knobs.is(knob, pin));
+            assert!(cases.len() > 10 && cases.iter().all(|case| keeps_pins(&case.a)), "{relation}");
+            assert_eq!(cases.iter().all(|case| keeps_pins(&case.b)), relation == Redo, "{relation}");
         }
     }
 

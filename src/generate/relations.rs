@@ -66,7 +66,7 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
                 (Knob::UnifiedCache, None),
                 (Knob::FullWindow, (wanted.facts.window > 0).then_some("on")),
             ];
-            plainest.into_iter().filter(|(knob, _)| space.is_free(*knob)).for_each(|(knob, value)| a.put(knob, value));
+            plainest.into_iter().filter(|(knob, _)| space.may_vary(*knob)).for_each(|(knob, value)| a.put(knob, value));
         }
         // Both sides would make the same passes.
         Relation::Irregular | Relation::Stepwise if batching.ubatch == 1 => return None,
@@ -91,7 +91,7 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
             case.b.route = Pattern::Shift { at, by: numbers::boundary(1, most, random) }.into();
         }
         Relation::Switch => {
-            let free = Vec::from_iter(Knob::switched().filter(|(knob, _)| space.is_free(*knob)));
+            let free = Vec::from_iter(Knob::switched().filter(|(knob, _)| space.may_vary(*knob)));
             let (knob, value) = free.choose(random)?;
             a.unset(*knob);
             b.set(*knob, value);
@@ -99,7 +99,7 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         // Any other relation sets one knob against its simplest value.
         _ => {
             // The table lists a device's switch after the CPU's, which does nothing where the device does the work.
-            let knob = *wanted.relation.knobs().iter().rfind(|knob| space.is_free(**knob))?;
+            let knob = *wanted.relation.knobs().iter().rfind(|knob| space.may_vary(**knob))?;
             let Draw::Sometimes { values, .. } = knob.spec().draw else { return None };
             a.put(knob, knob.simplest());
             b.set(knob, values.choose(random)?);

@@ -46,6 +46,10 @@ pub struct Space {
     sides: [Side; 2],
     pub(super) expect: Expect,
     pinned: BTreeSet<Knob>,
+    /// Pinned knobs that side B may leave all the same.
+    released: BTreeSet<Knob>,
+    /// Relations that are drawn more often, since a pasted command's flags point at them.
+    pub favoured: BTreeSet<Relation>,
     pub testbed: Testbed,
     pub relations: Vec<Relation>,
     /// The relations whose routes two builds both take, in some of their cases.
@@ -89,6 +93,8 @@ impl Space {
             sides,
             expect: expect.unwrap_or(Expect::Identical),
             pinned,
+            released: BTreeSet::new(),
+            favoured: BTreeSet::new(),
             testbed,
             relations: vec![Relation::Given],
             routes: Vec::new(),
@@ -100,12 +106,46 @@ impl Space {
             max_chunk: chunk_bound.unwrap_or(u32::MAX).min(max_tokens),
         };
         if expect.is_none() {
-            space.relations = Relation::derived().iter().copied().filter(|r| space.obstacle(*r).is_none()).collect();
+            space.offer_relations();
         }
         if space.testbed.two_builds && space.testbed.routes {
             space.routes = Relation::derived().iter().copied().filter(|relation| relation.is_route()).collect();
         }
         space
+    }
+
+    fn offer_relations(&mut self) {
+        self.relations = Relation::derived().iter().copied().filter(|it| self.obstacle(*it).is_none()).collect();
+    }
+
+    /// Lets the relations vary these pinned knobs on side B, while side A keeps its pins.
+    pub fn release(&mut self, is_released: impl Fn(Knob) -> bool) {
+        self.released.extend(self.pinned.iter().copied().filter(|knob| is_released(*knob)));
+        let varies_one = |relation: &Relation| relation.knobs().iter().any(|knob| self.released.contains(knob));
+        self.favoured.extend(Relation::derived().iter().copied().filter(varies_one));
+        self.offer_relations();
+    }
+
+    /// Puts side A back on its pins after a relation has set both sides. Where it gave them to B, the sides change places.
+    pub(super) fn hold_side_a(&self, case: &mut Case) {
+        let pins = &self.sides[0].knobs;
+        let departures = |run: &Run| {
+            Vec::from_iter(self.released.iter().copied().filter(|knob| run.side.knobs.get(*knob) != pins.get(*knob)))
+        };
+        if !departures(&case.a).is_empty() && departures(&case.b).is_empty() {
+            std::mem::swap(&mut case.a.side.knobs, &mut case.b.side.knobs);
+        }
+        departures(&case.a).into_iter().for_each(|knob| case.a.side.knobs.put(knob, pins.get(knob)));
+    }
+
+    /// Side A's pins on these knobs.
+    pub fn pins_of(&self, knobs: &[Knob]) -> Knobs {
+        let pins = self.sides[0].knobs.iter().filter(|(knob, _)| knobs.contains(knob));
+        pins.fold(Knobs::default(), |pins, (knob, value)| pins.with(knob, value))
+    }
+
+    pub fn longest_chunk(&self) -> u32 {
+        self.chunk_bound.min(self.far_tokens)
     }
 
     /// Adds cases that hold side A against the same side on a base.
@@ -127,6 +167,11 @@ impl Space {
         self.testbed.knobs.contains(&knob) && !self.pinned.contains(&knob)
     }
 
+    /// Whether the sides of a case may differ in it.
+    pub(super) fn may_vary(&self, knob: Knob) -> bool {
+        self.is_free(knob) || (self.testbed.knobs.contains(&knob) && self.released.contains(&knob))
+    }
+
     /// The value that a pin gives a knob on side A.
     pub(super) fn pin(&self, knob: Knob) -> Option<u32> {
         self.sides[0].knobs.count(knob).filter(|_| self.pinned.contains(&knob))
@@ -146,8 +191,8 @@ impl Space {
         use Relation::*;
         let knobs = relation.knobs();
         let all_needed = matches!(relation, Threads | CacheType | Split);
-        let pinned = knobs.iter().find(|knob| self.pinned.contains(knob));
-        let none_free = !knobs.is_empty() && !knobs.iter().any(|knob| self.is_free(*knob));
+        let pinned = knobs.iter().find(|knob| self.pinned.contains(knob) && !self.released.contains(knob));
+        let none_free = !knobs.is_empty() && !knobs.iter().any(|knob| self.may_vary(*knob));
         match pinned {
             Some(knob) if all_needed || none_free => Some(format!("{} is pinned", knob.spelling())),
             _ if none_free && relation == Switch => Some("the build has no such switch".into()),
@@ -236,7 +281,11 @@ impl Space {
                 run.side.knobs.overlay(&own.knobs);
             })
         });
-        Case { a: a.a, ..b }
+        let mut pinned = Case { a: a.a, ..b };
+        for &knob in case.relation.knobs().iter().filter(|knob| self.released.contains(knob)) {
+            pinned.b.side.knobs.put(knob, case.b.side.knobs.get(knob));
+        }
+        pinned
     }
 
     /// Whether a case is of side A against the base.

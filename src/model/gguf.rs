@@ -125,6 +125,17 @@ impl Value {
         Self { kind: F64, length: Some(1), encoded: vec![0; 8] }
     }
 
+    /// The items of an array of strings.
+    pub(super) fn texts(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = if self.kind == STRING { &self.encoded[..] } else { &[] };
+        std::iter::from_fn(move || {
+            let (length, after) = rest.split_first_chunk()?;
+            let (text, after) = after.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)?;
+            rest = after;
+            Some(text)
+        })
+    }
+
     pub fn text(&self) -> Option<&str> {
         let bytes = self.encoded.get(8..).filter(|_| self.kind == STRING && self.length.is_none())?;
         str::from_utf8(bytes).ok()

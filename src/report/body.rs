@@ -2,7 +2,7 @@
 
 use super::calls::{self, CLEAR, Needs, indented};
 use super::settings::{context_settings, model_settings};
-use crate::case::{Case, Model, Relation, Run, Text};
+use crate::case::{Case, Knob, Model, Relation, Run, Text};
 
 /// The columns left for a line of the body.
 const WIDTH: usize = 116;
@@ -92,8 +92,9 @@ impl Body<'_> {
 
     fn tokenizing(&self, run: &Run) -> Vec<String> {
         let text = text_name(self.texts.iter().position(|text| **text == run.text).unwrap_or(0));
+        let special = run.side.knobs.is(Knob::ParseSpecial, "on");
         vec![format!(
-            "result.n_tokens = llama_tokenize(vocab, {text}, sizeof {text} - 1, result.tokens, MAX_TOKENS, true, false);"
+            "result.n_tokens = llama_tokenize(vocab, {text}, sizeof {text} - 1, result.tokens, MAX_TOKENS, true, {special});"
         )]
     }
 

@@ -66,6 +66,9 @@ pub struct Explanation {
     pub edges: Vec<String>,
     /// Which side departs from a plain CPU reference or from exact arithmetic, in words.
     pub odd_one_out: Option<String>,
+    /// Whether each side's logits depart from the plain CPU reference.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub departs: Option<[bool; 2]>,
     pub trace: Option<Trace>,
     /// The first node that an audit finds wrong.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng};
 
 use super::Search;
 use super::learning::Learning;
+use super::opening::{Opened, Opening};
 use super::scheduler::{Candidate, Scheduler};
 use super::skip::Skip;
 use super::stored::Stored;
@@ -31,6 +32,7 @@ const USER_MODEL_FAILURE: u32 = 40;
 const SHARES: u32 = 5;
 /// Shrinking and explaining a failure take about this many times as long as confirming it.
 const SHRINK_OVER_CONFIRM: u32 = 10;
+const OPENING_MODELS: u32 = 16;
 const LAST_MOMENTS: Duration = Duration::from_secs(5);
 const NO_CASE: &str = "no case can be drawn: llama.cpp refuses these sides by rule, their difference means nothing to this \
                        model, or their pins ask for more than --max-tokens";
@@ -56,6 +58,7 @@ pub struct Job<'a> {
     queue: VecDeque<Candidate>,
     /// These run before even the queue, and always to their verdict.
     regressions: VecDeque<Candidate>,
+    openings: VecDeque<Opening>,
     fruitless: u32,
     last_skip: Error,
 }
@@ -107,6 +110,7 @@ impl<'a> Job<'a> {
             usual_noise: UsualNoise::default(),
             queue,
             regressions,
+            openings: Opening::all(search).into_iter().skip(index as usize).step_by(search.jobs as usize).collect(),
             fruitless: 0,
             last_skip: Error::Input(NO_CASE.into()),
         })
@@ -153,6 +157,9 @@ impl<'a> Job<'a> {
         }
         for _ in &self.regressions {
             self.events.tell(Event::Skipped("the run ended before these regression entries".into()));
+        }
+        for _ in &self.openings {
+            self.events.tell(Event::Skipped("the run ended before these runs of the command as written".into()));
         }
         self.harnesses().for_each(Harness::restart);
         // What is still unshrunk after this stays on disk, for `shrink` or the next run.
@@ -326,6 +333,9 @@ impl<'a> Job<'a> {
             return Ok(Some((candidate, None)));
         }
         let seconds_left = if self.search.runs.is_some() { f64::INFINITY } else { self.seconds_left() };
+        if let Some(opening) = self.openings.pop_front() {
+            return self.open(opening, seconds_left);
+        }
         let Some(mut candidate) = self.scheduler.next(&self.harness.setup().models, seconds_left)? else {
             return Ok(None);
         };
@@ -337,6 +347,23 @@ impl<'a> Job<'a> {
                 None
             }
         })
+    }
+
+    fn open(&mut self, opening: Opening, seconds_left: f64) -> Result<Option<(Candidate, Option<Failure>)>> {
+        let (mut case, mut shortfall) = (None, None);
+        // A generated model may not suit the command's cache types.
+        for _ in 0..if self.search.models.is_some() { 1 } else { OPENING_MODELS } {
+            let Some(model) = self.scheduler.any_model() else { break };
+            match opening.open(self.search, model, &mut self.harness, seconds_left)? {
+                Opened::Impossible(cause) => shortfall = Some(cause),
+                Opened::Case { candidate, failure, cut } => {
+                    (case, shortfall) = (Some((*candidate, failure)), cut);
+                    break;
+                }
+            }
+        }
+        shortfall.into_iter().for_each(|reason| self.events.tell(Event::Skipped(reason)));
+        Ok(case)
     }
 
     /// Side A can't run the candidate's model, and may have lost what the base has.

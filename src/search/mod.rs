@@ -6,6 +6,7 @@ mod coverage;
 mod job;
 mod learning;
 mod models;
+mod opening;
 mod reach;
 mod scheduler;
 mod skip;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 
 pub use catalog::Catalog;
 pub use coverage::features;
+pub use opening::Pasted;
 pub use reach::Reach;
 pub use scheduler::Guidance;
 pub use totals::{Counts, Totals};
@@ -59,6 +61,8 @@ pub struct Search {
     /// Whether some generated models have activations that overflow FP16.
     pub large_activations: bool,
     pub texts: Vec<Text>,
+    /// Where side A is a pasted command, which is run as written first.
+    pub pasted: Option<Pasted>,
     pub corpus: Option<Corpus>,
     pub time: Option<Duration>,
     pub runs: Option<u64>,

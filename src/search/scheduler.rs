@@ -35,6 +35,8 @@ pub enum Guidance {
 const CASES_A_MODEL: u32 = 8;
 /// The weight of a relation that a family has had, against one that it hasn't.
 const TRIED_RELATION: f64 = 0.1;
+/// That of one which the first round of families left out. Few models suit it, so it takes those that come.
+const OVERDUE_RELATION: f64 = 8.0;
 /// With a base, the share of cases that are run on both builds.
 const AGAINST_BASE: f64 = 1.0 / 3.0;
 /// Longer cases are too few to vary one knob at a time, so this share of them varies all that choose their path.
@@ -47,6 +49,8 @@ const AUDITED_MODELS: f64 = 0.15;
 const AIMED_AUDITED_MODELS: f64 = 0.5;
 /// Logits say least on quantized weights, so the audit has this many times its weight there.
 const QUANTIZED_AUDITS: f64 = 2.0;
+/// A relation that a pasted command points at has this many times its weight.
+const FAVOURED: f64 = 4.0;
 
 /// A case that still needs its texts.
 pub struct Candidate {
@@ -98,6 +102,7 @@ pub struct Scheduler<'a> {
     /// Side A of the last candidate on the current model.
     loaded: Knobs,
     visits: HashMap<u64, u32>,
+    relations_had: HashSet<Relation>,
     pool: Vec<Case>,
     highest_excess: HashMap<(String, Relation), f64>,
     /// Architectures.
@@ -132,6 +137,7 @@ impl<'a> Scheduler<'a> {
             tokenizers,
             loaded: Knobs::default(),
             visits: HashMap::new(),
+            relations_had: HashSet::new(),
             pool,
             highest_excess: HashMap::new(),
             unknown_to_base: HashSet::new(),
@@ -259,6 +265,14 @@ impl<'a> Scheduler<'a> {
         Ok(Some(choice))
     }
 
+    /// Side A's model, or the next generated one.
+    pub fn any_model(&mut self) -> Option<Model> {
+        match &self.search.models {
+            Some([model, _]) => Some(model.clone()),
+            None => self.turns.next(None, Purpose::LongCase, &mut self.random).map(Model::Generated),
+        }
+    }
+
     fn is_turn_for_audits(&mut self) -> bool {
         match &self.search.space.relations[..] {
             [Relation::Kernels] => true,
@@ -317,7 +331,10 @@ impl<'a> Scheduler<'a> {
             (false, _) => relation.spec().weight,
         };
         let lean = if relation == Relation::Kernels && facts.coarsest_bits <= 8 { QUANTIZED_AUDITS } else { 1.0 };
-        weight * lean * self.promise(Some(relation), &facts.architecture)
+        let favour = if self.search.space.favoured.contains(&relation) { FAVOURED } else { 1.0 };
+        let is_overdue = self.uses(Guidance::Novelty) && !self.relations_had.contains(&relation);
+        let favour = if is_overdue && !self.turns.is_first_round() { favour * OVERDUE_RELATION } else { favour };
+        weight * lean * favour * self.promise(Some(relation), &facts.architecture)
     }
 
     fn pick(&mut self, weights: &[f64]) -> usize {
@@ -361,6 +378,7 @@ impl<'a> Scheduler<'a> {
             self.turns.note_comparison(&recipe.family);
         }
 
+        self.relations_had.insert(case.relation);
         let mut is_new_coverage = false;
         for feature in features(case, facts) {
             let visits = self.visits.entry(feature).or_default();

@@ -32,6 +32,7 @@ pub use findings::Findings;
 pub use home::{around_home, without_home};
 pub use load::{LoadOptions, Stored, load};
 pub use names::{FileNames, RunFiles, file_names};
+pub use zipped::ZIP_FILE;
 
 use crate::sys::terminal::note;
 

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use sha2::{Digest, Sha256};
 
 use super::process;
+use crate::case::is_pasted_program;
 use crate::error::{Result, bad_input};
 use crate::sys::{Child, libraries};
 
@@ -38,6 +39,9 @@ pub fn locate(build: &str) -> Result<Parts> {
         Ok(path) => path,
         Err(error) => match which::which(build).ok().filter(|_| !build.contains('/')) {
             Some(program) => program.canonicalize().unwrap_or(program),
+            None if is_pasted_program(build) => bad_input!(
+                "there is no {build} here, or on the PATH; write the path of your own in its place, and keep the flags"
+            ),
             None if build.starts_with("llama-") && !build.contains('/') => {
                 bad_input!("{build} is not on the PATH; name its build folder instead")
             }

@@ -4,6 +4,7 @@ mod build;
 mod capabilities;
 #[cfg(test)]
 pub mod fake;
+mod help;
 mod library;
 mod locate;
 mod process;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 pub use build::Build;
 pub use capabilities::Capabilities;
+pub use help::help_of;
 pub use script::run_script;
 pub use setup::{EngineChoice, Models, Setup};
 

@@ -291,6 +291,7 @@ static const char *set(const char *key, const char *value) {
     if (n_devices + 1 >= MAX_ITEMS || n_metadata + 1 >= MAX_ITEMS) return "a list is too long";
 
     if (IS("sequences")) c->n_seq_max = atoi(value);
+    else if (IS("parse-special")) return NULL; /* tokenize takes it */
     else if (IS("trace")) c->cb_eval = on_node;
     /* FIELDS */
 #ifdef HAS_flash_attn_type
@@ -361,8 +362,8 @@ static int32_t vocabulary_size(void) { return llama_vocab_n_tokens(vocab()); }
 static int32_t added_bos(void) { return llama_vocab_get_add_bos(vocab()) ? llama_vocab_bos(vocab()) : -1; }
 static bool adds_eos(void) { return llama_vocab_get_add_eos(vocab()); }
 
-static int32_t tokenize(const char *text, int32_t length, int32_t *tokens, int32_t room) {
-    return llama_tokenize(vocab(), text, length, tokens, room, true, false);
+static int32_t tokenize(const char *text, int32_t length, int32_t *tokens, int32_t room, bool parses_special) {
+    return llama_tokenize(vocab(), text, length, tokens, room, true, parses_special);
 }
 
 static int32_t piece(int32_t token, char *text, int32_t room) {

@@ -42,7 +42,7 @@ pub struct Table {
     vocabulary_size: unsafe extern "C" fn() -> i32,
     added_bos: unsafe extern "C" fn() -> i32,
     adds_eos: unsafe extern "C" fn() -> bool,
-    tokenize: unsafe extern "C" fn(*const u8, i32, *mut i32, i32) -> i32,
+    tokenize: unsafe extern "C" fn(*const u8, i32, *mut i32, i32, bool) -> i32,
     piece: unsafe extern "C" fn(i32, *mut u8, i32) -> i32,
     open_context: unsafe extern "C" fn() -> bool,
     clear: unsafe extern "C" fn(),
@@ -237,9 +237,9 @@ impl Adapter {
         unsafe { (self.table.adds_eos)() }
     }
 
-    pub fn tokenize(&self, text: &[u8]) -> Vec<i32> {
+    pub fn tokenize(&self, text: &[u8], parses_special: bool) -> Vec<i32> {
         fill(text.len() + 4, |tokens, room| unsafe {
-            (self.table.tokenize)(text.as_ptr(), text.len() as i32, tokens, room)
+            (self.table.tokenize)(text.as_ptr(), text.len() as i32, tokens, room, parses_special)
         })
     }
 

@@ -12,7 +12,7 @@ use crate::case::{Batching, Route};
 use crate::result::{Audit, Auditing, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;
@@ -48,6 +48,7 @@ pub enum Request {
     Tokenize {
         #[serde(with = "serde_bytes")]
         text: Vec<u8>,
+        parses_special: bool,
     },
     Open {
         settings: Settings,

@@ -91,8 +91,8 @@ impl Worker {
             Request::Vocabulary => {
                 Response::Vocabulary((0..adapter.vocabulary_size()).map(|token| adapter.piece(token)).collect())
             }
-            Request::Tokenize { text } => {
-                self.tokens = adapter.tokenize(&text);
+            Request::Tokenize { text, parses_special } => {
+                self.tokens = adapter.tokenize(&text, parses_special);
                 Response::Tokens(self.tokens.clone())
             }
             Request::Open { settings } => match adapter.prepare_context(&settings) {

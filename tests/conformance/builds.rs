@@ -192,7 +192,9 @@ fn a_pasted_server_command_is_a_side() {
             (&outcome.json()["verdict"], &outcome.json()["difference"]["compared"]),
             (&verdict.into(), &11.into())
         );
-        assert_eq!(outcome.stderr.matches("--jinja --port --temp -np").count(), 1, "{}", outcome.stderr);
+        for note in ["touch logits: --jinja --port --temp\n", "not tested: -np\n"] {
+            assert_eq!(outcome.stderr.matches(note).count(), 1, "{}", outcome.stderr);
+        }
     }
 }
 

@@ -13,3 +13,4 @@ mod models;
 mod reports;
 mod search;
 mod stock;
+mod symptom;

@@ -63,6 +63,7 @@ fn finding(verdict: Verdict, expect: Expect, b: Run) -> Finding {
         origin: Default::default(),
         pieces: NASTY.split_inclusive(' ').map(String::from).collect(),
         explanation: Explanation {
+            departs: None,
             operation: None,
             flips: vec![Flip {
                 change: NASTY.into(),

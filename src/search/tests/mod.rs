@@ -47,6 +47,7 @@ impl Campaign {
         let builds = [build.clone(), build];
         let sides = <[Side; 2]>::default();
         let search = Search {
+            pasted: None,
             space: Space::new(sides.clone(), None, &Testbed::of(&builds, 2), 64, None),
             models: None,
             families: vec![Family::written("llama").unwrap()],

@@ -212,14 +212,16 @@ impl LibraryEngine {
 impl Engine for LibraryEngine {
     fn tokenize(&mut self, run: &Run) -> Result<Tokens, Stop> {
         self.load(run)?;
-        if let Some((_, tokens)) = self.workers[0].tokenized.as_ref().filter(|(text, _)| *text == run.text) {
+        let parses_special = run.side.knobs.is(Knob::ParseSpecial, "on");
+        let input = (run.text.clone(), parses_special);
+        if let Some((_, tokens)) = self.workers[0].tokenized.as_ref().filter(|(last, _)| *last == input) {
             return Ok(tokens.clone());
         }
-        let request = Request::Tokenize { text: run.text.to_vec() };
+        let request = Request::Tokenize { text: run.text.to_vec(), parses_special };
         let Response::Tokens(tokens) = self.ask(&request, Stage::Tokenize, cost::tokenizing_seconds(&run.text))? else {
             return Err(self.workers.remove(0).garbled(Stage::Tokenize));
         };
-        Ok(self.workers[0].tokenized.insert((run.text.clone(), tokens.into())).1.clone())
+        Ok(self.workers[0].tokenized.insert((input, tokens.into())).1.clone())
     }
 
     fn vocabulary(&mut self, run: &Run) -> Result<Vocabulary, Stop> {

@@ -21,7 +21,8 @@ pub struct Worker {
     pub environment: BTreeMap<String, String>,
     pub model: Option<(Model, Settings)>,
     pub vocabulary: Option<Vocabulary>,
-    pub tokenized: Option<(Text, Tokens)>,
+    /// The last text, whether its special tokens were parsed, and its tokens.
+    pub tokenized: Option<((Text, bool), Tokens)>,
     pub context: Option<Settings>,
     pub contexts: u32,
 }

@@ -1,6 +1,5 @@
 //! Reads what llama.cpp's programs print and write. Nothing here trusts its input, or touches a file or a process.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
@@ -10,28 +9,6 @@ use crate::result::{Device, Stage};
 const DEPTH: f32 = 16.0;
 /// Far above any real vocabulary, and small enough to allocate a row for.
 const MAX_VOCABULARY: usize = 1 << 22;
-
-/// Each flag in a `--help`, with the placeholder of its value, which is empty where it takes none.
-pub fn flags(help: &str) -> BTreeMap<String, String> {
-    let mut flags = BTreeMap::new();
-    for line in help.lines().filter(|line| line.starts_with('-') && !line.starts_with("---")) {
-        let mut names = Vec::new();
-        let mut rest = line;
-        while rest.starts_with('-') {
-            let (word, after) = rest.split_once(' ').unwrap_or((rest, ""));
-            names.push(word.trim_end_matches(','));
-            rest = after;
-            if !word.ends_with(',') {
-                break;
-            }
-            rest = rest.trim_start();
-        }
-        // A placeholder follows after one space, and the description after more.
-        let placeholder = if rest.starts_with(' ') { "" } else { rest.split("  ").next().unwrap_or_default() };
-        flags.extend(names.into_iter().map(|name| (name.to_owned(), placeholder.to_owned())));
-    }
-    flags
-}
 
 /// The devices in the output of `--list-devices`, which leaves the CPU out.
 pub fn devices(list: &str) -> Vec<Device> {
@@ -199,15 +176,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_help_gives_each_spelling_and_whether_it_takes_a_value() {
-        let help = "----- common -----\n-fa,   --flash-attn         turn it on\n     -x in a description\n\
-                    --repack, -nr, --no-repack\n-ot <a b>=<c>,...\n-t,    --threads N      how many\n";
-        let flags = flags(help);
-        assert_eq!(flags.len(), 8);
-        assert_eq!(["-fa", "-nr", "-ot", "-t"].map(|flag| &flags[flag][..]), ["", "", "<a b>=<c>,...", "N"]);
-    }
-
-    #[test]
     fn a_device_keeps_the_brackets_in_its_description() {
         let list = "  Device 0: a card (1 MiB, 1 MiB free)\nAvailable devices:\n  \
                     HRX10: pipe (256 bits) (2048 MiB, 3 MiB free)\n  BLAS: MKL (0 MiB, 0 MiB free)\n";
@@ -259,7 +227,7 @@ mod tests {
         fn no_output_causes_a_panic(log in r"(\[[12]\]|Final estimate|Available devices\n| MiB free\)| \(|: |-|  |[,.\n1é\[\]]){0,40}") {
             let printed = Printed::parse(&log);
             prop_assert_eq!(printed.chunk_nlls().len(), printed.running.len());
-            let _ = (flags(&log), devices(&log), token_list(&log), stage(&log), objection(&log), refusal(&log), loaded_libraries(&log));
+            let _ = (crate::case::Help::parse(&log), devices(&log), token_list(&log), stage(&log), objection(&log), refusal(&log), loaded_libraries(&log));
         }
     }
 }

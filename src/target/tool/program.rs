@@ -9,7 +9,7 @@ use super::engine::ToolEngine;
 use super::output;
 use super::process::{Ended, Process};
 use super::tokens::TokenCache;
-use crate::case::{Kind, Knob, Side};
+use crate::case::{Help, Kind, Knob, Side};
 use crate::error::{Result, bad_input};
 use crate::result::{BuildInfo, Device, Stop};
 use crate::sys::terminal::note;
@@ -31,8 +31,7 @@ pub struct Tool {
     program: PathBuf,
     parts: Parts,
     stamp: Stamp,
-    /// Each flag, and the placeholder of its value.
-    flags: BTreeMap<String, String>,
+    help: Help,
     pub(super) capabilities: Capabilities,
     pub(super) setup: Arc<Setup>,
     pub(super) tokens: TokenCache,
@@ -58,7 +57,7 @@ impl Tool {
             program: program.to_owned(),
             parts: parts.clone(),
             stamp: parts.stamp(),
-            flags: BTreeMap::new(),
+            help: Help::default(),
             capabilities: Capabilities {
                 knobs: BTreeSet::new(),
                 variables: switches::names_in(parts.stamp().into_iter().map(|(path, _)| path)),
@@ -82,7 +81,7 @@ impl Tool {
             parts.require_own(name, &loaded.iter().flat_map(|path| path.canonicalize()).collect::<Vec<_>>())?;
         }
         let help = tool.ask("--help", environment)?;
-        tool.flags = output::flags(&help.log);
+        tool.help = Help::parse(&help.log);
         if let Some(needed) = ["-c", "-bf", "--chunks", SAVE_FLAG].iter().find(|flag| !tool.takes(flag)) {
             let last_line = help.log.lines().last().unwrap_or("no message").escape_debug();
             let cause = match &help.ending {
@@ -100,7 +99,7 @@ impl Tool {
         devices.push(cpu);
         let flags = Knob::ALL.iter().copied().filter(|knob| tool.has(*knob));
         let knobs = flags.chain(switches::knobs(&devices, &tool.capabilities.variables)).collect();
-        let other_flags = Some(tool.flags.keys().cloned().collect());
+        let other_flags = Some(tool.help.flags().cloned().collect());
         tool.capabilities = Capabilities { knobs, other_flags, devices, ..tool.capabilities };
         Ok(tool)
     }
@@ -126,7 +125,7 @@ impl Tool {
     }
 
     fn takes(&self, flag: &str) -> bool {
-        self.flags.contains_key(flag)
+        self.help.of(flag).is_some()
     }
 
     fn has(&self, knob: Knob) -> bool {
@@ -182,7 +181,7 @@ impl Tool {
         let Some(flag) = self.spelling(knob.spec().flags) else {
             return (knob == Knob::NoMmap && value == "on").then(|| vec!["--load-mode", "none"]);
         };
-        let placeholder = &self.flags[flag];
+        let placeholder = &self.help.of(flag)?.placeholder;
         match knob.spec().kind {
             Kind::Toggle { off } if value == "off" => Some(vec![self.spelling(off)?]),
             Kind::Toggle { .. } => Some(vec![flag]),
