@@ -50,6 +50,8 @@ pub struct Chat {
     pub template_arguments: Option<String>,
 }
 
+/// A finding is made to be published, so a pasted command loses the variables with such a word in their names.
+const SECRETS: &[&str] = &["KEY", "APIKEY", "TOKEN", "SECRET", "PASS", "PASSWORD"];
 const LOAD_MODES: &[&str] = &["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"];
 
 type Words = Peekable<std::vec::IntoIter<String>>;
@@ -60,9 +62,15 @@ impl ParsedSide {
         let mut parsed = ParsedSide::default();
         let mut words = Vec::new();
         for (name, value) in std::mem::take(&mut invocation.variables) {
-            match (Knob::named(&name).filter(|knob| knob.is_switch()), help.of_variable(&name)) {
-                (Some(knob), _) => parsed.side.knobs.set(knob, knob.canonical(&value)?),
-                (_, Some(listing)) => words.extend(listing.words_for(&value)),
+            let turned_off =
+                name.strip_prefix("LLAMA_ARG_NO_").and_then(|it| help.of_variable(&format!("LLAMA_ARG_{it}")));
+            let is_secret = invocation.pasted_program().is_some() && name.split('_').any(|it| SECRETS.contains(&it));
+            match (Knob::named(&name).filter(|knob| knob.is_switch()), help.of_variable(&name), turned_off) {
+                (Some(knob), ..) => parsed.side.knobs.set(knob, knob.canonical(&value)?),
+                (_, Some(listing), _) => words.extend(listing.words_for(&value)),
+                (.., Some(listing)) => words.extend(listing.words_for("0")),
+                _ if is_secret => parsed.dropped.push(name),
+                _ if name.starts_with("LLAMA_ARG_") && !help.is_empty() => parsed.untested.push(vec![name]),
                 _ => drop(parsed.side.variables.insert(name, value)),
             }
         }
@@ -100,7 +108,10 @@ impl ParsedSide {
         };
         let value = values.first().cloned();
         match flag.as_str() {
-            "-m" | "--model" => self.side.model = value.map(|path| self.items(&path).remove(0)),
+            "-m" | "--model" if value.as_ref().is_some_and(|paths| self.items(paths).len() > 1) => {
+                return Err(format!("{flag} lists several models; name one"));
+            }
+            "-m" | "--model" => self.side.model = value,
             "-hf" | "-hfr" | "--hf-repo" => self.download.repository = value,
             "-hff" | "--hf-file" => self.download.file = value,
             "-mu" | "--model-url" | "-dr" | "--docker-repo" => self.download.address = value,
@@ -289,6 +300,14 @@ mod tests {
         let parsed = parse("LLAMA_ARG_THREADS=3 llama-cli --new -ub --pair 1 -2 --bare --ubatch-size=4 --fork 1", help);
         assert_eq!(parsed.untested, [vec!["--new", "-ub"], vec!["--pair", "1", "-2"], vec!["--bare"]]);
         assert_eq!(parsed.side.to_string(), "llama-cli --fork 1 -ub 4 -t 3");
+    }
+
+    #[test]
+    fn a_variable_may_turn_a_flag_off_and_is_dropped_if_it_is_a_secret() {
+        let help = "--mmap, --no-mmap  x\n    (env: LLAMA_ARG_MMAP)\n";
+        let parsed = parse("LLAMA_ARG_NO_MMAP=1 LLAMA_ARG_OTHER=1 MY_TOKEN=x MAX_TOKENS=2 llama-cli", help);
+        assert_eq!(parsed.side.to_string(), "MAX_TOKENS=2 llama-cli --no-mmap");
+        assert_eq!((parsed.dropped, parsed.untested), (vec!["MY_TOKEN".into()], vec![vec!["LLAMA_ARG_OTHER".into()]]));
     }
 
     #[test]

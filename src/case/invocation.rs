@@ -96,7 +96,8 @@ impl Invocation {
 /// Where a llama.cpp program stands behind other words.
 fn program_among(words: &[String]) -> Result<Option<usize>, String> {
     let is_program = |word: &String| is_pasted_program(word) || file_name(word) == "llama-perplexity";
-    let program = words.iter().position(is_program);
+    let has_flags = |pair: &[String]| is_program(&pair[0]) && pair[1].starts_with('-');
+    let program = words.windows(2).position(has_flags).or(words.iter().position(is_program));
     let before = &words[..program.unwrap_or(words.len())];
     let commands = || before.iter().take_while(|word| !word.starts_with('-')).map(|word| file_name(word));
     let is_command = before.get(1).is_some_and(|second| !second.starts_with('-'));
@@ -127,6 +128,7 @@ mod tests {
             "set A=1\r\nbin/llama-cli -t 2",
             "$env:A=\"1\"; & bin/llama-cli -t 2",
             "sudo A=1 numactl --interleave=all taskset -c 0-7 bin/llama-cli -t 2",
+            "pkill llama-server; A=1 bin/llama-cli -t 2",
             "source setvars.sh && A=1 bin/llama-cli -t 2",
         ] {
             let Invocation { variables, build, flags, .. } = read(line).unwrap();

@@ -9,6 +9,7 @@ static PROMPT: LazyLock<Regex> = LazyLock::new(|| {
         r"[$%>❯➜]\s+",
         r#"\[?[\w.-]+@[\w.-]+[: ]?[^\s'"]*\s?[$#%]\s+"#,
         r#"(?:PS )?[A-Za-z]:\\[^>\n'"]*>\s*"#,
+        "ExecStart=",
         r#"PS /[^>\n'"]*>\s*"#,
         r"#\s+(?<root_command>\S*llama-)",
     ];
@@ -26,8 +27,9 @@ static PIECE: LazyLock<Regex> = LazyLock::new(|| {
         r"'[^']*'",
         r#""(?s:\\.|[^"\\])*""#,
         r"“(?<curly>[^”]*)”",
+        r"(?<cut_off>\\[ \t]*\r?\n[ \t]*#[^\n]*\n\s*-)",
         // A line's end, with the prompt that the terminal put before the next; a comment; an odd space.
-        r"(?<blank>[\\^`][ \t]*(?:\r?\n(?:>>? |More\? )?|$)|\s[\\^`][ \t]|`#[^`]*`|(?:^|\s)#[^\n]*|[\r\u{a0}])",
+        r"(?<blank>[\\^`][ \t]*(?:\r?\n(?:>>? |More\? |#[^\n]*)?|$)|\s[\\^`][ \t]|`#[^`]*`|(?:^|\s)#[^\n]*|[\r\u{a0}])",
         r"(?<semicolon>;)(?:\s|$)",
         r#"\\['"]"#,
         r"(?<escape>\\[^\s]?)",
@@ -38,6 +40,11 @@ static PIECE: LazyLock<Regex> = LazyLock::new(|| {
 pub fn split(line: &str) -> Result<Vec<String>, String> {
     let is_windows = WINDOWS.is_match(line);
     let line = PROMPT.replace(line.trim_start_matches('\u{feff}').trim_start(), "$root_command");
+    if PIECE.captures_iter(&line).any(|piece| piece.name("cut_off").is_some()) {
+        return Err(
+            "a line is commented out, and a shell ends the command there. Remove that line, or all from it on".into()
+        );
+    }
     let posix = PIECE.replace_all(&line, |piece: &Captures| match piece.name("curly") {
         Some(text) => quote(text.as_str()),
         None if piece.name("blank").is_some() => " ".into(),
@@ -80,7 +87,8 @@ mod tests {
             "[user@box build]$ ./llama-cli -m “a b.gguf” -t\u{a0}2",
             "user@box ~ % ./llama-cli \\ \r\n  -m \"a b.gguf\" \\\r\n  -t 2 \\",
             "# ./llama-cli -m 'a b.gguf' \\ -t 2",
-            "# it's slow\n./llama-cli \\\n  -m 'a b.gguf' `# the model` \\\n  # -t 8 \\\n  -t 2 # or 4",
+            "# it's slow\n./llama-cli \\\n  -m 'a b.gguf' `# the model` \\\n  -t 2 \\\n# -t 4",
+            "ExecStart=./llama-cli -m 'a b.gguf' -t 2 # or 4",
             "C:\\llama>./llama-cli ^\r\n -m \"a b.gguf\" ^\r\n -t 2",
             "PS C:\\My Files> ./llama-cli `\n>> -m \"a b.gguf\" ` -t 2",
         ] {
@@ -93,6 +101,11 @@ mod tests {
         let words = split(r#".\llama-cli.exe -m C:\models\a.gguf -ot blk\.1=CPU -j "{\"a\":1}""#).unwrap();
         assert_eq!(words, [r".\llama-cli.exe", "-m", r"C:\models\a.gguf", "-ot", r"blk\.1=CPU", "-j", r#"{"a":1}"#]);
         assert_eq!(split(r"-ot blk\.1=CPU").unwrap(), ["-ot", "blk.1=CPU"]);
+    }
+
+    #[test]
+    fn flags_that_a_comment_cuts_off_are_neither_taken_nor_lost_in_silence() {
+        assert!(split("llama-cli \\\n#-fa on \\\n  -t 2").unwrap_err().contains("commented out"));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::case::{Draw, Knob, Knobs, ParsedSide, Run, Side, quote};
+use crate::case::{Draw, Knob, Knobs, ParsedSide, Relation, Run, Side, quote};
 use crate::result::{Finding, Flip, Status};
 use crate::store::ZIP_FILE;
 use crate::triage::Listed;
@@ -63,17 +63,29 @@ fn faulty_and_healthy(finding: &Finding) -> Option<[&Run; 2]> {
 /// The knob that a flip set, and its value.
 fn turn_of(flip: &Flip) -> Option<(Knob, Option<String>)> {
     match flip.change.strip_prefix("without ") {
-        Some(flag) => Knob::ALL.iter().find(|knob| knob.spelling() == flag).map(|knob| (*knob, None)),
+        Some(flag) => Knob::ALL
+            .iter()
+            .find(|knob| knob.spelling() == flag)
+            .map(|knob| (*knob, knob.spec().default.map(String::from))),
         None => Side::parse(&flip.change).ok()?.side.knobs.iter().next().map(|(knob, it)| (knob, Some(it.into()))),
     }
 }
 
 fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, String> {
     let (case, written) = (&finding.minimal.case, &command.side.knobs);
+    let sides = faulty_and_healthy(finding);
+    let faulty = sides.map_or(&case.b, |[faulty, _]| faulty);
+    let is_chosen = |relation| command.routes.values().any(|relations| relations.contains(&relation));
+    if faulty.route.latest_start() > 0 && !is_chosen(Relation::Shift) {
+        return Err("the fault needs a shift of the cache, as --context-shift and --cache-reuse make".into());
+    }
+    let needs_slots = faulty.route.sequences().unwrap_or(faulty.batching().busy_sequences()) > 1;
+    if needs_slots && command.slots == Some(1) && case.relation != Relation::Restore {
+        return Err("the fault needs several sequences, and the command has one".into());
+    }
     // Each is a knob, with a value that shows the fault and one that doesn't.
     let mut turns: Vec<(Knob, Option<String>, Option<String>)> = Vec::new();
     let value = |run: &Run, knob| run.side.knobs.get(knob).map(String::from);
-    let sides = faulty_and_healthy(finding);
     let levelled = finding.explanation.flips.iter().filter(|it| it.sides != Flip::BOTH && it.fault_stays == Some(true));
     let harmless = Vec::from_iter(levelled.filter_map(turn_of).map(|(knob, _)| knob));
     let mut differences = case.a.side.knobs.differences(&case.b.side.knobs);
@@ -83,6 +95,8 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
     }
     let cures = finding.explanation.cures().into_iter().filter_map(turn_of);
     turns.extend(cures.map(|(knob, cure)| (knob, value(&case.a, knob), cure)));
+    // A server can't turn special tokens off, and its `-b` says nothing of sequences.
+    turns.retain(|(knob, ..)| *knob != Knob::ParseSpecial && !(*knob == Knob::Batch && needs_slots));
     // The smallest case's sizes say little about those of a real prompt.
     let is_spared = |(knob, _, healthy): &&(Knob, _, Option<String>)| {
         knob.spec().draw != Draw::Batching && written.get(*knob) == healthy.as_deref()
@@ -92,6 +106,7 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
     }
     // The command's own flags are the first to try.
     turns.sort_by_key(|(knob, ..)| !written.is_set(*knob));
+    turns.dedup_by_key(|(knob, ..)| *knob);
     let mut changes = Vec::from_iter(turns.iter().map(|(knob, faulty, healthy)| {
         let [faulty, healthy] = [faulty, healthy].map(|value| setting(*knob, value.as_deref()));
         let evidence = format!("the smallest case goes wrong with {faulty}, and not with {healthy}");
@@ -103,5 +118,8 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
     let evidence = "the result depends on it, but nothing says which value is right";
     let unsettled = differences.iter().filter(|_| sides.is_none());
     changes.splice(0..0, unsettled.map(|knob| Change { flag: knob.spelling().into(), evidence: evidence.into() }));
+    if needs_slots && case.relation != Relation::Restore && changes.iter().all(|change| change.flag != "-np") {
+        changes.push(Change { flag: "-np".into(), evidence: "the smallest case has several sequences".into() });
+    }
     if changes.is_empty() { Err("no one setting that was tried makes the fault go away".into()) } else { Ok(changes) }
 }

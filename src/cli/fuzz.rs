@@ -132,6 +132,7 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     space.far_tokens = arguments.max_tokens.unwrap_or(limits::MAX_CHUNK_TOKENS);
     if let Some(suspects) = &suspects {
         space.release(|knob| suspects.has(knob, &sides[0]));
+        space.batch_bound = command.side.knobs.own_count(Knob::Batch).unwrap_or(u32::MAX);
     }
     space.favoured.extend(command.routes.values().copied().flatten());
     for relation in &arguments.vary {

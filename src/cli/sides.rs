@@ -171,8 +171,10 @@ impl SideArguments {
         let help = invocation.pasted_program().map(|program| help_of(&expand_home(program), setup)).transpose()?;
         let help = help.unwrap_or_default();
         let own = ParsedSide::new(invocation, &help).map_err(named)?;
-        if !own.other_commands.is_empty() {
-            note!("left out, since it is not llama.cpp's command: {}", own.other_commands.join(" "));
+        // The other words may hold a key.
+        if let [first, rest @ ..] = &own.other_commands[..] {
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more words", rest.len()) };
+            note!("left out, since it is not llama.cpp's command: {first}{more}");
         }
         if let (Some(flag), Some(program), false) = (own.side.unknown.first(), &own.side.build, help.is_empty())
             && setup.engine != EngineChoice::Tool
@@ -209,14 +211,21 @@ impl SideArguments {
     }
 
     /// A command from a report names a model that may not be here, and `-m` or `--family` then stands in.
-    fn model_of(&self, parsed: &ParsedSide) -> Result<Option<PathBuf>> {
+    fn model_of(&self, parsed: &ParsedSide, warnings: &mut Vec<String>) -> Result<Option<PathBuf>> {
         match own_model(parsed) {
             Some(Ok(path)) => Ok(Some(path)),
+            // Two sides that were meant to differ in their models would be alike.
+            Some(Err(cause)) if self.b.is_some() => bad_input!("{cause}"),
             Some(Err(cause)) if self.model.is_none() && !self.names_families => bad_input!(
                 "{cause}. Give pplfuzz your copy with -m, or let `fuzz` generate a small model of its architecture \
                  with --family NAME (`pplfuzz model list` has the names)"
             ),
-            Some(Err(_)) | None => Ok(self.model.clone()),
+            Some(Err(cause)) => {
+                let stand_in = self.model.as_ref().map_or("generated models".into(), |it| it.display().to_string());
+                warnings.push(format!("{cause}; going on with {stand_in}"));
+                Ok(self.model.clone())
+            }
+            None => Ok(self.model.clone()),
         }
     }
 
@@ -246,7 +255,8 @@ impl SideArguments {
             }
         }
         (a.model, b.model) = (None, None);
-        let models = match [self.model_of(&parsed[0])?, self.model_of(&parsed[1])?] {
+        let mut warnings = Vec::new();
+        let models = match [self.model_of(&parsed[0], &mut warnings)?, self.model_of(&parsed[1], &mut warnings)?] {
             [None, None] => None,
             [Some(a), Some(b)] => Some([open_model(&a, setup)?, open_model(&b, setup)?]),
             [Some(path), None] | [None, Some(path)] => Some([open_model(&path, setup)?, open_model(&path, setup)?]),
@@ -266,7 +276,6 @@ impl SideArguments {
         let differences = a.knobs.differences(&b.knobs);
         let run_alike =
             !has_gpu && build_a.is_same(&build_b) && !differences.is_empty() && differences.iter().all(needs_device);
-        let mut warnings = Vec::new();
         for ((build, side), parsed) in [(&build_a, &mut a), (&build_b, &mut b)].into_iter().zip(&parsed) {
             let is_passed_on =
                 |words: &&Vec<String>| build.capabilities().other_flags.iter().any(|flags| flags.contains(&words[0]));
@@ -275,7 +284,8 @@ impl SideArguments {
             warnings.extend(cpu_warning(build, side));
             warnings.extend(not_tested(untested.into_iter().map(|words| &words[0])));
         }
-        let [parsed_a, _] = parsed;
+        let [mut parsed_a, parsed_b] = parsed;
+        parsed_a.routes.extend(parsed_b.routes.into_iter().filter(|(_, relations)| !relations.is_empty()));
         let command = ParsedSide { side: own_a.side, ..parsed_a };
         let (builds, sides) = ([build_a, build_b], [a, b]);
         let mut sides = Sides { builds, sides, models, command, chunk_bound, run_alike, warnings: Vec::new() };

@@ -36,8 +36,14 @@ impl Suspects {
         }
     }
 
+    /// With the program's defaults spelled out.
     pub fn command(self) -> ParsedSide {
-        ParsedSide { side: with_default_threads(self.0.side), ..self.0 }
+        let Pasted { slots, shares_cache, .. } = self.as_written(&[]);
+        let mut side = with_default_threads(self.0.side);
+        if shares_cache && !side.knobs.is_set(Knob::UnifiedCache) {
+            side.knobs.set(Knob::UnifiedCache, "on");
+        }
+        ParsedSide { side, slots: Some(slots), ..self.0 }
     }
 }
 

@@ -46,9 +46,9 @@ impl<'a> Input<'a> {
     pub fn read(path: &'a Path) -> Result<Input<'a>> {
         let bytes = read_file(path)?;
         let (json, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let is_named_json =
-            path.extension().is_some_and(|it| ["json", "jsonl"].iter().any(|name| it.eq_ignore_ascii_case(name)));
-        match Request::are_in(&json).then(|| Request::parse_all(&json)) {
+        let is_named = |extension: &str| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(extension));
+        let is_named_json = is_named("json") || is_named("jsonl");
+        match (!is_named("txt") && Request::are_in(&json)).then(|| Request::parse_all(&json)) {
             Some(Ok(requests)) => return Ok(Input::Requests(path, requests)),
             Some(Err(cause)) if is_named_json => {
                 bad_input!("can't read the requests in {}: {cause}. Name it .txt to use it as text", path.display())
@@ -66,7 +66,7 @@ impl<'a> Input<'a> {
             Input::Text(text) => return Ok(vec![text]),
             Input::Requests(path, requests) => (path.display(), requests),
         };
-        let template = template_of(sides)?;
+        let template = template_of(sides, requests.iter().any(Request::is_chat))?;
         let prompt = |(number, request): (u32, &Request)| match template.prompt(request) {
             Ok(prompt) => Ok(Text::from(prompt.as_str())),
             Err(cause) => bad_input!("the chat template fails on request {number} of {path}: {cause}"),
@@ -92,8 +92,8 @@ impl<'a> Input<'a> {
     }
 }
 
-fn template_of(sides: &Sides) -> Result<ChatTemplate> {
-    let chat = &sides.command.chat;
+fn template_of(sides: &Sides, is_needed: bool) -> Result<ChatTemplate> {
+    let chat = if is_needed { sides.command.chat.clone() } else { Default::default() };
     let header = match &sides.models {
         Some([Model::File(path), _]) => Some(Header::read(path)?),
         _ => None,

@@ -63,6 +63,8 @@ pub struct Space {
     pub far_tokens: u32,
     pub(super) chunk_bound: u32,
     pub(super) max_chunk: u32,
+    /// The `-b` of a pasted command.
+    pub batch_bound: u32,
 }
 
 /// Which other placement knobs make sense depends on these, so a pin on one holds them all.
@@ -99,6 +101,7 @@ impl Space {
             relations: vec![Relation::Given],
             routes: Vec::new(),
             has_base: false,
+            batch_bound: u32::MAX,
             cache_types: Vec::new(),
             max_tokens,
             far_tokens: max_tokens,
@@ -227,6 +230,9 @@ impl Space {
     pub fn side(&self, which: usize, drawn: &Knobs) -> Side {
         let mut side = self.sides[which].clone();
         drawn.iter().filter(|(knob, _)| self.is_free(*knob)).for_each(|(knob, value)| side.knobs.set(knob, value));
+        if self.is_free(Knob::Batch) && side.knobs.count(Knob::Batch) > Some(self.batch_bound) {
+            side.knobs.set(Knob::Batch, self.batch_bound);
+        }
         if !side.knobs.is_set(Knob::Threads) {
             side.knobs.set(Knob::Threads, self.testbed.cores);
         }

@@ -63,6 +63,10 @@ impl Request {
         if requests.is_empty() { Err("no object in it has `messages` or `prompt`".into()) } else { Ok(requests) }
     }
 
+    pub fn is_chat(&self) -> bool {
+        self.messages.is_some()
+    }
+
     /// Whether a message has an image or a sound.
     pub fn has_media(&self) -> bool {
         let contents = self.messages.iter().flatten().filter_map(|message| message.get("content"));

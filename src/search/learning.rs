@@ -9,9 +9,10 @@ use crate::model::Family;
 use crate::sys::Clock;
 use crate::triage::{Event, Events};
 
-/// Comparisons before the first lesson, which the hand-written families' first round takes, and between two lessons.
+/// Comparisons before the first lesson, which the hand-written families' first round takes.
 const FIRST_CASES: u32 = 120;
-const CASES_BETWEEN: u32 = 8;
+/// More than a newcomer's model takes, which is in F32, so that other types have their turns meanwhile.
+const CASES_BETWEEN: u32 = 12;
 /// Learning gets at most one share of this many of a job's time. With a base, it tells what the change touched.
 const SHARES: u32 = 4;
 const SHARES_WITH_BASE: u32 = 3;

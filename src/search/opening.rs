@@ -2,7 +2,7 @@
 
 use super::Search;
 use super::scheduler::Candidate;
-use crate::case::{Case, Expect, Knob, Knobs, Model, Pattern, Relation, Run, Text, cost, rules};
+use crate::case::{Case, Draw, Expect, Knob, Knobs, Model, Pattern, Relation, Run, Text, cost, rules};
 use crate::compare::Harness;
 use crate::error::Result;
 use crate::explain::reference;
@@ -54,30 +54,36 @@ pub enum Opened {
 }
 
 impl Opening {
-    /// Cheapest first.
     pub fn all(search: &Search) -> Vec<Opening> {
         let Some(pasted) = &search.pasted else { return Vec::new() };
         let short = Opening { chunk: SHORT_TOKENS, sequences: 1, ..Opening::default() };
         let mut all = vec![short.clone()];
         all.extend(search.space.testbed.routes.then(|| Opening { generates: true, ..short.clone() }));
         all.extend((pasted.slots > 1).then(|| Opening { sequences: pasted.slots, ..short.clone() }));
-        all.extend(pasted.alternatives.iter().map(|it| Opening { alternative: Some(it.clone()), ..short.clone() }));
         let texts = &pasted.texts[pasted.texts.len().saturating_sub(MOST_TEXTS)..];
         all.extend(texts.iter().map(|text| Opening { text: Some(text.clone()), chunk: u32::MAX, ..short.clone() }));
         let ubatch = search.space.side(0, &Knobs::default()).knobs.count(Knob::Ubatch).unwrap_or(0);
         // Only the second half of a chunk is scored, and that should reach into a second ubatch.
-        all.push(Opening { chunk: ubatch + SHORT_TOKENS, ..short });
+        all.push(Opening { chunk: ubatch + SHORT_TOKENS, ..short.clone() });
+        all.extend(pasted.alternatives.iter().map(|(knob, value)| {
+            let size = value.parse().ok().filter(|_| knob.spec().draw == Draw::Batching);
+            Opening {
+                alternative: Some((*knob, value.clone())),
+                chunk: size.unwrap_or(0) + SHORT_TOKENS,
+                ..short.clone()
+            }
+        }));
         all
     }
 
     pub fn open(&self, search: &Search, model: Model, harness: &mut Harness, seconds_left: f64) -> Result<Opened> {
         let (space, facts) = (&search.space, harness.facts(&model)?);
-        let batch = search.pasted.as_ref().map_or(u32::MAX, |pasted| pasted.batch);
         let shares_cache = self.sequences > 1 && search.pasted.as_ref().is_some_and(|pasted| pasted.shares_cache);
         let mut defaults = Knobs::default();
         defaults.put(Knob::UnifiedCache, shares_cache.then_some("on"));
         let mut side = space.side(0, &defaults);
         self.alternative.iter().for_each(|(knob, value)| side.knobs.set(*knob, value));
+        let batch = side.knobs.own_count(Knob::Batch).unwrap_or(search.pasted.as_ref().map_or(u32::MAX, |it| it.batch));
         let seeds = || {
             let (seeds, bytes) = (SEEDS.concat(), self.chunk as usize * self.sequences as usize * BYTES_PER_TOKEN);
             Text::from(seeds.repeat(1 + bytes / seeds.len()).as_str()).between(0, bytes).into()

@@ -50,6 +50,28 @@ fn a_healthy_server_runs_as_written_and_then_with_each_flag_varied() {
 }
 
 #[test]
+fn a_fault_in_calls_that_the_command_never_makes_gets_no_flag_to_change() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("llama", "f32");
+    let advice = |flags: &str| {
+        let command = format!("{} -m {model} -ctk bf16 {flags}", server());
+        fuzz(&sandbox, &command, "--vary shift --runs 1 --max-tokens 8 --json").exits(1).json()["advice"].clone()
+    };
+    assert!(advice("")["remark"].as_str().unwrap().contains("--context-shift"));
+    let flags =
+        Vec::from_iter(advice("--cache-reuse 64")["changes"].as_array().unwrap().iter().map(|it| it["flag"].clone()));
+    assert_eq!(flags, ["--cache-reuse", "-ctk"]);
+}
+
+#[test]
+fn nothing_that_side_b_asks_for_is_lost_in_silence() {
+    let sandbox = Sandbox::new();
+    let line = format!("compare -m {} -f prose.txt --a {} --b '{}", sandbox.model("llama", "f32"), server(), server());
+    sandbox.run(&format!("{line} -m typo.gguf'")).refuses(&["typo.gguf"]);
+    assert!(sandbox.run(&format!("{line} -np 4' -- -c 16")).exits(0).stderr.contains("not tested: -np"));
+}
+
+#[test]
 fn commands_from_public_reports_run_or_get_a_message_that_names_the_cause() {
     let sandbox = Sandbox::new();
     let program = regex::Regex::new(r#"[^\s"'>]*(llama-(?:server|cli|completion|bench))(?:\.exe)?(["']?\s)"#).unwrap();
@@ -68,8 +90,7 @@ fn commands_from_public_reports_run_or_get_a_message_that_names_the_cause() {
             outcome.refuses(&["has no device"]);
         } else {
             let notes = outcome.exits(0).stderr;
-            let mut passed_over = notes.lines().filter(|line| line.contains("is not llama.cpp's command"));
-            assert!(passed_over.all(|line| !line.contains(" --")), "{reported}\n{notes}");
+            assert_eq!(notes.contains("more words"), has(&["echo ", "venv)"]), "{reported}\n{notes}");
         }
     }
 }
