@@ -114,7 +114,8 @@ fn a_finding_records_the_variables_that_its_build_reads_and_no_others() {
 fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
     let sandbox = Sandbox::new();
     let known = common::repository().join("corpora/regressions");
-    let line = format!("fuzz --runs 600 --seed 1 --max-tokens 300 --known {} --json --log log", known.display());
+    // Several jobs race for the architectures to learn, so only one gives the same cases each time.
+    let line = format!("fuzz --runs 600 --seed 1 -j 1 --max-tokens 300 --known {} --json --log log", known.display());
     let result = sandbox.run(&line).exits(0).json();
     for (kind, least) in [("relations", 22), ("families", 15)] {
         let counts = result["coverage"][kind].as_object().unwrap();
