@@ -224,7 +224,12 @@ impl Harness {
             let is_asked = asks_build && case.recipe().is_some() && build.capabilities().tracing;
             let rule = if is_asked { rules::impossibility } else { rules::refusal };
             for run in run.in_order() {
-                let by_rule = rule(run, &self.facts(&run.model)?, build.capabilities().max_sequences);
+                let facts = self.facts(&run.model)?;
+                // A variant of a valid model may be none, as when it grows too large in F32.
+                if let (Model::Generated(recipe), 0) = (&run.model, facts.bytes) {
+                    return Ok(recipe.validate().err().map(|error| error.to_string()));
+                }
+                let by_rule = rule(run, &facts, build.capabilities().max_sequences);
                 if let Some(reason) = by_rule.or_else(|| build.objection(&run.side)) {
                     return Ok(Some(reason));
                 }

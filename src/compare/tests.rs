@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Harness, Mode};
 use crate::case::{Case, Expect, Knob, Model, Relation, Run, Side};
-use crate::model::{Recipe, WeightType};
-use crate::result::{Comparison, Verdict};
+use crate::model::{Dimension, Recipe, WeightType};
+use crate::result::{Comparison, Condition, Verdict, conditions};
 use crate::target::Setup;
 use crate::target::fake::{Fake, Fault};
 
@@ -59,4 +59,18 @@ fn a_difference_too_faint_for_the_caller_gets_no_second_opinion() {
     let (mut harness, case) = (harness(&folder, Fault::Faint), case(WeightType::Q8_0, "12345678"));
     let mut is_audited = |mode| harness.compare(&case, mode).unwrap().b.audit.is_some();
     assert_eq!([Mode::FreshContext, Mode::AtLeast(2.0)].map(&mut is_audited), [true, false]);
+}
+
+#[test]
+fn a_model_that_grows_too_large_in_f32_is_not_compared_and_is_no_control() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut recipe = Recipe::new("llama", WeightType::Q4_0, 0).unwrap();
+    recipe.shape.extend([(Dimension::Width, 4096), (Dimension::FeedForward, 4096)]);
+    recipe.validate().unwrap();
+    let on = |recipe| case(WeightType::F32, "12345678").with_model(&Model::Generated(recipe));
+    let (large, too_large) = (on(recipe.clone()), on(recipe.with_weights(WeightType::F32)));
+    let comparison = harness(&folder, Fault::Faint).compare(&too_large, Mode::FreshContext).unwrap();
+    assert!(comparison.verdict == Verdict::Skipped && comparison.remark.unwrap().contains("the limit is"));
+    let weights = conditions(&large, &large).into_iter().find(|it| matches!(it, Condition::Weights(_))).unwrap();
+    assert!(weights.removed_from(&large).is_none());
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::case::{Case, Draw, Knob, Knobs, Model, Relation, Run, Step, rules};
-use crate::model::{Family, WeightType, families};
+use crate::model::{Family, Recipe, WeightType, families};
 
 /// The shrinker gets most faults down to a few tokens.
 const FEW_TOKENS: u32 = 32;
@@ -58,7 +58,7 @@ impl Condition {
 
     /// The case without it, where one edit does that.
     pub fn removed_from(&self, case: &Case) -> Option<Case> {
-        let on_model = |recipe| Some(case.with_model(&Model::Generated(recipe)));
+        let on_model = |recipe: Recipe| recipe.validate().is_ok().then(|| case.with_model(&Model::Generated(recipe)));
         match self {
             Condition::Family(_) => on_model(case.recipe()?.moved_to(&Family::written(families()[0]).ok()?)?),
             Condition::Weights(_) => on_model(case.recipe()?.with_weights(WeightType::F32)),
