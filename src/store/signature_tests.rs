@@ -39,6 +39,16 @@ fn no_two_bugs_match() {
 }
 
 #[test]
+fn a_fault_in_a_gpu_kernel_stands_for_none_on_the_cpu() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpora/regressions/cuda-expert-rows");
+    let on_gpu = Stored::open(&path.join("non-finite-96d262a57810")).unwrap().outline().unwrap();
+    let mut on_cpu = on_gpu.clone();
+    on_cpu.builds.iter_mut().for_each(|build| build.devices.retain(|device| !device.is_gpu));
+    let [on_gpu, on_cpu] = [on_gpu, on_cpu].map(|finding| finding.signature());
+    assert_eq!([&on_gpu, &on_cpu].map(|other| other.compare(&on_gpu)), [Match::Certain, Match::No]);
+}
+
+#[test]
 fn each_sampled_bug_is_one_group_whatever_its_build_family_and_pre_tokenizer() {
     assert_eq!(split_bugs(&labelled(&["tests/samples/signatures"])), BTreeMap::new());
 }
@@ -47,12 +57,16 @@ fn each_sampled_bug_is_one_group_whatever_its_build_family_and_pre_tokenizer() {
 fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
     let all = labelled(&["tests/samples/signatures", "corpora/regressions"]);
     let expected = [
+        // Through a route, it needs -kvu too.
+        ("cogvlm-output-rows", 2),
         // It crashes on a generated model and is wrong on a twin, and no key joins the two.
         ("cuda-graph-update", 2),
         // Through a route, it needs -kvu too.
         ("plamo2-sequences", 2),
         // Two operations on two types, and once with no audit to name the operation.
         ("q8_1-sum", 5),
+        // On one family it needs outliers to show.
+        ("repack-one-head", 2),
         // Two families, and two triggers on one of them.
         ("reserve-streams", 3),
         // Only the source tells whether two families that go wrong after a shift have one bug.

@@ -103,6 +103,9 @@ impl Triage<'_> {
         if likeness == Likeness::Same {
             return Ok(true);
         }
+        if known.is_out_of_reach_of(hit) {
+            return Ok(false);
+        }
         if likeness == Likeness::Similar && known.outliers().is_some_and(|it| suspect.conditions.contains(it)) {
             return Ok(true);
         }

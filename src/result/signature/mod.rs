@@ -26,6 +26,8 @@ pub struct Signature {
     pub is_exact: bool,
     verdict: Verdict,
     is_on_gpu: bool,
+    /// Whether an audit found the wrong node on the GPU.
+    is_in_gpu_kernel: bool,
 }
 
 /// How sure it is that two signatures are one bug's.
@@ -63,13 +65,15 @@ impl Finding {
         let uses_gpu = |(build, run): (&super::BuildInfo, &crate::case::Run)| {
             build.devices.iter().any(|device| device.is_gpu) && !run.side.knobs.is(Knob::Devices, "none")
         };
+        let is_on_gpu = self.builds.iter().zip([&case.a, &case.b]).any(uses_gpu);
         Signature {
             site,
             cure: self.cure().filter(|_| !is_in_tokenizer && !is_rounding),
             trigger,
             is_exact: self.fully_shrunk || is_in_tokenizer || is_rounding,
             verdict: comparison.verdict,
-            is_on_gpu: self.builds.iter().zip([&case.a, &case.b]).any(uses_gpu),
+            is_on_gpu,
+            is_in_gpu_kernel: is_on_gpu && comparison.wrong_node().is_some_and(|node| !node.backend.starts_with("CPU")),
         }
     }
 
@@ -94,6 +98,11 @@ impl Signature {
         self.trigger.iter().filter(|condition| condition.role() == role).collect()
     }
 
+    /// Whether one is in a GPU's kernel, which the other never ran.
+    pub fn is_out_of_reach_of(&self, other: &Signature) -> bool {
+        (self.is_in_gpu_kernel && !other.is_on_gpu) || (other.is_in_gpu_kernel && !self.is_on_gpu)
+    }
+
     pub fn compare(&self, other: &Signature) -> Match {
         let agree_in = |role| self.conditions(role) == other.conditions(role);
         let sizes = [self, other].map(|signature| signature.conditions(Role::Size));
@@ -104,6 +113,7 @@ impl Signature {
         let subjects = self.conditions(Role::Subject).len();
         match self.site.likeness(&other.site) {
             Likeness::Same => Match::Certain,
+            _ if self.is_out_of_reach_of(other) => Match::No,
             Likeness::Similar if are_exact && have_one_trigger && are_sizes_nested => Match::Certain,
             Likeness::Vague if are_exact && have_one_trigger && agree_in(Role::Size) => Match::Certain,
             Likeness::Similar | Likeness::Vague if !are_exact && self.outline() == other.outline() => Match::Likely,
