@@ -69,7 +69,9 @@ def cost(side: str, folder: Path) -> bool:
     heading("Model", "Tokens", "An audited run against a plain one")
     models = [(f"SmolLM2 {weights}", smollm2(weights), 128, 12) for weights in REAL_TYPES]
     for family in ["llama", "gpt-oss", "mamba2", "qwen3next"]:
-        models += [(f"generated {family}", model(folder, family), tokens, 12_800 // tokens + 60) for tokens in (32, 512)]
+        models += [
+            (f"generated {family}", model(folder, family), tokens, 12_800 // tokens + 60) for tokens in (32, 512)
+        ]
     ratios: list[float] = []
     for name, path, tokens, runs in models:
         flags = [*PINS, *shlex.split(f"-c {tokens} -b {tokens} -ub {tokens} --chunks 1 -fa on")]

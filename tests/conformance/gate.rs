@@ -68,6 +68,7 @@ fn a_crash_on_every_model_of_a_kind_is_a_finding_that_names_the_kind() {
 }
 
 #[test]
+#[ignore = "takes minutes; scripts/slow-tests runs it"]
 fn a_build_that_runs_nothing_is_a_finding_in_every_command() {
     let (sandbox, sound) = (Sandbox::new(), build(9222));
     let saved =

@@ -133,11 +133,13 @@ fn wrong_logits_show_with_several_sequences() {
 }
 
 #[test]
+#[ignore = "takes about a minute; scripts/slow-tests runs it"]
 fn a_refusal_shows() {
     assert_planted_fault_shows("long", "-c 4751 -b 512 --chunks 1", "refused");
 }
 
 #[test]
+#[ignore = "takes about a minute; scripts/slow-tests runs it"]
 fn a_hang_shows() {
     assert_planted_fault_shows("hang", ONE_CHUNK, "hang");
 }

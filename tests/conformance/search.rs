@@ -53,6 +53,7 @@ fn a_failure_above_4750_tokens_is_shrunk_to_4751() {
 
 /// The planted fault draws real random numbers, and needs a sequence of 40 tokens. `scripts/bench planted` runs more seeds.
 #[test]
+#[ignore = "takes about a minute; scripts/slow-tests runs it"]
 fn a_fault_that_shows_in_three_runs_of_ten_is_shrunk_to_within_twice_its_minimum() {
     let sandbox = Sandbox::new();
     let sides = format!("--a {} --b {} --expect close", build(9222), planted(&sandbox, "flaky"));
@@ -127,6 +128,7 @@ fn flash_attention_on_a_real_model_gives_a_tiny_finding_that_replays() {
 }
 
 #[test]
+#[ignore = "takes about a minute; scripts/slow-tests runs it"]
 fn a_real_quantized_model_raises_no_false_alarm() {
     let sandbox = Sandbox::new();
     let relations = "ubatch,sequences,flash-attention,cache-type,repack,stepwise,shift,threads";

@@ -126,6 +126,7 @@ fn build_9222_prints_the_same_digits() {
 }
 
 #[test]
+#[ignore = "takes about a minute; scripts/slow-tests runs it"]
 fn build_9222_prints_the_same_digits_on_a_real_model() {
     const BATCHINGS: &[&str] = &[
         "-c 6 -b 6 --chunks 1",
