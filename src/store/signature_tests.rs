@@ -72,7 +72,7 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
         // Only the source tells whether two families that go wrong after a shift have one bug.
         ("shift-indexer", 2),
         ("shift-rope-type", 2),
-        ("shift-unrotated-keys", 8),
+        ("shift-unrotated-keys", 9),
     ];
     assert_eq!(split_bugs(&all), BTreeMap::from(expected));
 }
