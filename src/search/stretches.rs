@@ -9,6 +9,8 @@ const SHARES: [(f64, f64); 3] = [(0.12, 16.0), (0.08, 24.0), (0.06, 1.5)];
 const MOST_SECONDS: [f64; 3] = [20.0, 5.0, 300.0];
 /// The cheapest cases find the most at first.
 const HEAD_START_SECONDS: f64 = 4.0;
+/// Until this many have run, the pace of a very slow device is far from known, and one stretch could take all the time.
+const HEAD_START_CASES: u32 = 16;
 
 #[derive(Default)]
 struct Account {
@@ -33,6 +35,7 @@ pub struct Stretches {
     accounts: [Account; 3],
     /// All of the job's searching so far.
     total: f64,
+    cases: u32,
 }
 
 impl Stretches {
@@ -47,7 +50,7 @@ impl Stretches {
     /// One that has time to its credit and no case, with the highest estimate that a case of it may have.
     pub fn in_need(&self, seconds_left: f64, pace: f64) -> Option<(Stretch, f64)> {
         let is_in_need = |it: &Stretch| self.accounts[*it as usize].waiting.is_none() && self.credit(*it) > 0.0;
-        let stretch = self.possible.iter().copied().find(is_in_need)?;
+        let stretch = self.possible.iter().copied().find(is_in_need).filter(|_| self.cases >= HEAD_START_CASES)?;
         let (share, cases) = SHARES[stretch as usize];
         // Without a time limit, the search is taken to be half over.
         let whole = self.total + if seconds_left.is_finite() { seconds_left } else { self.total };
@@ -75,9 +78,24 @@ impl Stretches {
     /// For every case that has run.
     pub fn charge(&mut self, stretch: Option<Stretch>, estimate: f64, seconds: f64) {
         self.total += seconds;
+        self.cases = self.cases.saturating_add(1);
         if let Some(account) = stretch.map(|stretch| &mut self.accounts[stretch as usize]) {
             account.spent += seconds;
             (account.estimated, account.measured) = (account.estimated + estimate, account.measured + seconds);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_case_earns_no_stretch() {
+        let mut stretches = Stretches::new(vec![Stretch::Far]);
+        stretches.charge(None, 0.01, 17.0);
+        assert!(stretches.in_need(100.0, 8.0).is_none());
+        (1..HEAD_START_CASES).for_each(|_| stretches.charge(None, 0.01, 1.0));
+        assert!(stretches.in_need(100.0, 100.0).is_some());
     }
 }
