@@ -45,8 +45,9 @@ fn garbage_from_eight_threads_is_shrunk_to_eight_threads() {
 #[ignore = "takes minutes; scripts/slow-tests runs it"]
 fn a_failure_above_4750_tokens_is_shrunk_to_4751() {
     let sandbox = Sandbox::new();
-    let (finding, printed) =
-        first_finding(&sandbox, &format!("--a {} --vary ubatch,future {PLAIN}", planted(&sandbox, "long")));
+    // So long a search would first meet the listed overflow of Q8_1's sum.
+    let line = format!("--a {} --vary ubatch,future --type f32 {PLAIN}", planted(&sandbox, "long"));
+    let (finding, printed) = first_finding(&sandbox, &line);
     assert_eq!((&finding["verdict"], &finding["chunk_tokens"]), (&"refused".into(), &4751.into()), "{printed}");
     assert!(printed.contains("passes at 4,750 tokens, fails at 4,751"), "{printed}");
 }
