@@ -16,6 +16,8 @@ mod case {
 
 fn main() {
     println!("cargo::rerun-if-changed=src/worker/adapter.c");
+    println!("cargo::rerun-if-changed=src/worker/lora.c");
+    println!("cargo::rerun-if-changed=src/worker/embedding.c");
     #[cfg(feature = "builtin")]
     {
         use std::path::PathBuf;

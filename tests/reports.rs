@@ -17,7 +17,7 @@ const SIDES: &str = "--a '-fa off' --b '-fa on' --shrink-time 0s -- -c 24 -b 24 
 #[track_caller]
 fn assert_program_sees_the_same(finding: &Unpacked, model: &Path) {
     let prefix = Path::new(env!("PPLFUZZ_BUILTIN_HEADERS")).parent().unwrap();
-    let libraries = ["-lllama", "-lggml", "-lggml-cpu", "-lggml-base", "-lstdc++", "-lm", "-fopenmp"];
+    let libraries = ["-lllama", "-lggml", "-lggml-cpu", "-lggml-base", "-lstdc++", "-lm", "-fopenmp", "-rdynamic"];
     let printed = finding.program(&[finding.compile(prefix, &libraries)], model).exits(1).stdout;
     let seen = &finding.record["minimal"]["comparison"]["difference"];
     let (counts, rest) = printed.split_once(" positions, by up to ").unwrap();
@@ -71,9 +71,39 @@ fn assert_every_route_is_travelled(sides: &str) {
             {"decode": {"sequence": 2, "to": null, "calls": [], "beside": null}},
         ],
     });
-    for (name, numbers) in routes.as_object().unwrap() {
-        let route = json!({name: numbers});
-        let finding = edited(&sandbox, &plain, name, |case| case["b"]["route"] = route.clone());
+    let part = |sequence: u32, text: u32, draft: u32| json!({"sequence": sequence, "text": text, "draft": draft});
+    let batch = |parts: &[Value], rounds: u32, mixed: bool, outputs: &str| json!({"batch": {"parts": parts, "rounds": rounds, "mixed": mixed, "outputs": outputs}});
+    let to_the_end = json!({"decode": {"sequence": 0, "to": null, "calls": [], "beside": null}});
+    let slots = json!({"steps": [
+        batch(&[part(2, 11, 0), part(0, 13, 0)], 1, true, "few"),
+        {"checkpoint": {"sequence": 0, "on_device": false}},
+        {"checkpoint": {"sequence": 2, "on_device": true}},
+        batch(&[part(0, 1, 0), part(1, 0, 2), part(2, 2, 0)], 4, false, "all"),
+        "save-all",
+        {"rollback": {"sequence": 0}},
+        {"abort": {"draft": {"sequence": 0, "tokens": 9}, "after": 50}},
+        {"overfill": {"sequence": 3}},
+        batch(&[part(0, 3, 2)], 1, false, "last"),
+        {"rollback": {"sequence": 2}},
+        "restore-all",
+        {"adapter": {"on": true}},
+        {"embeddings": {"on": true}},
+        {"draft": {"sequence": 1, "tokens": 2}},
+        {"embeddings": {"on": false}},
+        {"adapter": {"on": false}},
+        {"keep": {"sequence": 0}},
+        {"remove": {"sequence": 0, "from": 16}},
+        to_the_end,
+    ]});
+    let in_other_mode = json!({"steps": [{"embeddings": {"on": true}}, {"adapter": {"on": true}}, to_the_end]});
+    let named = routes.as_object().unwrap().iter().map(|(name, numbers)| (name.as_str(), json!({name: numbers})));
+    for (name, route) in named.chain([("slots", slots), ("modes", in_other_mode)]) {
+        let finding = edited(&sandbox, &plain, name, |case| {
+            case["b"]["route"] = route.clone();
+            if name == "modes" {
+                case["a"]["route"] = route.clone();
+            }
+        });
         assert_eq!(finding.record["minimal"]["case"]["b"]["route"], route);
         assert_program_sees_the_same(&finding, &sandbox.path(&model));
         assert!(finding.script(&[]).exits(125).stdout.contains("repro.c"));

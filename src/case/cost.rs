@@ -1,6 +1,6 @@
 //! How long a run should take on one ordinary core. It is the same on every machine, so a seeded search can use it.
 
-use super::{Call, Knob, Run, rules};
+use super::{Call, ContextCall, Knob, Run, rules};
 use crate::model::ModelFacts;
 
 pub const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
@@ -47,14 +47,18 @@ fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
     // Drafts are decoded too, and attention may span them.
     let (mut calls, mut decoded) = (0, 0);
     for call in run.route.calls(batching) {
-        if let Call::Decode(spans) = call {
-            (calls, decoded) = (calls + 1, decoded + spans.iter().map(|span| span.positions.len()).sum::<usize>());
-        }
+        let tokens = match &call {
+            Call::Overfill { .. } => (batching.chunk * run.sequences()).next_multiple_of(256) as usize,
+            // Such a state can't go back, so its sequence is decoded again.
+            Call::Context(ContextCall::Remove { from, .. }) if model.recurrent => *from.min(&batching.chunk) as usize,
+            _ => call.spans().iter().map(|span| span.positions.len()).sum(),
+        };
+        (calls, decoded) = (calls + usize::from(tokens > 0), decoded + tokens);
     }
     let sequences = (decoded as f64 / f64::from(batching.chunk)).max(1.0);
     let tokens = f64::from(batching.chunk) * chunks as f64 * sequences;
-    let sharing =
-        if knobs.is(Knob::UnifiedCache, "on") { sequences * f64::from(batching.busy_sequences()) } else { 1.0 };
+    let live = sequences.min(run.sequences().into()) * f64::from(batching.busy_sequences());
+    let sharing = if knobs.is(Knob::UnifiedCache, "on") { live } else { 1.0 };
     let usual_call = decoded.checked_div(calls).map_or(batching.batch, |size| size as u32);
     let passes = (tokens / f64::from(batching.ubatch.min(usual_call).max(1))).ceil();
     let cells = (f64::from(batching.chunk) * sharing).max(256.0) * f64::from(u8::from(model.has_attention));

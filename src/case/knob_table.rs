@@ -204,6 +204,9 @@ knobs! {
         "one cache for all sequences").default("off").sometimes(30, &["on"]).sets("kv_unified", TrueIfOn);
     FullWindow = flag("swa-full", &["--swa-full"], toggle(&[]), Context, "full-size sliding-window cache")
         .default("off").sometimes(30, &["on"]).sets("swa_full", TrueIfOn);
+    Snapshots = flag("rs-snapshots", &["--rs-snapshots"], count(0, 64), Context,
+        "`n_rs_seq`: tokens that a recurrent state can go back, as a server sets it for drafts; drawn only for `slots`")
+        .default("0").sometimes(50, &["1", "2", "3", "8"]).sets("n_rs_seq", Integer);
     NoRepack = flag("no-repack", &["--no-repack", "-nr"], toggle(&["--repack"]), Model,
         "keep weights in the file's layout").default("off").sometimes(15, &["on"]).sets("use_extra_bufts", FalseIfOn);
     NoMmap = flag("no-mmap", &["--no-mmap"], toggle(&["--mmap"]), Model,

@@ -1,5 +1,6 @@
 //! What is compared, as plain data: knobs, sides, steps, runs, relations and cases.
 
+mod call;
 pub mod cost;
 mod flags;
 mod help;
@@ -7,11 +8,13 @@ mod invocation;
 mod knob;
 mod knob_table;
 mod knobs;
+mod liberty;
 pub mod limits;
 mod pattern;
 #[cfg(test)]
 mod reference;
 mod relation;
+mod repair;
 mod role;
 mod route;
 pub mod rules;
@@ -21,22 +24,25 @@ mod side;
 mod step;
 mod text;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 
+pub use call::{Call, Content, ContextCall, Span, State};
 pub use flags::{Download, ParsedSide};
 pub use help::Help;
 pub use invocation::{Invocation, is_pasted_program, is_variable_name};
 pub use knob_table::{Conversion, Draw, Kind, Knob, Scope};
 pub use knobs::{Batching, Knobs};
+pub use liberty::Liberty;
 pub use pattern::Pattern;
 pub use relation::{Expect, Needs, Relation, Together};
 pub use route::Route;
-pub use sequences::{Call, Content, MAX_SHIFTED_POSITION, Sequences, Span, row_names};
+pub use sequences::{MAX_SHIFTED_POSITION, Sequences, row_names};
 pub use shell::quote;
 pub use side::Side;
-pub use step::{Draft, Step};
+pub use step::{Draft, Mode, Outputs, Part, Step};
 pub use text::Text;
 
 use crate::model::Recipe;
@@ -83,6 +89,17 @@ impl Run {
     /// Sequences in its context.
     pub fn sequences(&self) -> u32 {
         self.route.sequences().unwrap_or(self.batching().sequences)
+    }
+
+    /// An empty context for it.
+    pub fn context(&self) -> Sequences {
+        Sequences::new(self.batching(), true).with_snapshots(self.side.knobs.count(Knob::Snapshots).unwrap_or(0))
+    }
+
+    pub fn liberties(&self) -> BTreeSet<Liberty> {
+        let mut context = self.context();
+        self.route.steps.iter().for_each(|step| drop(context.apply(step)));
+        context.liberties().clone()
     }
 
     /// Its prelude, then itself.

@@ -87,7 +87,8 @@ impl Pattern {
             Pattern::Restore { .. } => Relation::Restore,
             Pattern::Interleave { .. } => Relation::Interleave,
             Pattern::Shift { .. } => Relation::Shift,
-            Pattern::Plain | Pattern::Split { .. } | Pattern::Steps(_) => return None,
+            Pattern::Steps(_) => Relation::Slots,
+            Pattern::Plain | Pattern::Split { .. } => return None,
         })
     }
 }

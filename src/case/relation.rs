@@ -142,6 +142,8 @@ relations! {
     Restore "restore" = route("go on after saving and restoring the sequence's state");
     Interleave "interleave" = route("share each call with another sequence");
     Shift "shift" = route("decode at later positions, then shift back");
+    Slots "slots" =
+        route("a long route over several sequences, as a server's slots take, against one plain decode").weight(3.0);
     Kernels "kernels" =
         relation(Close, &[], "each operation against exact arithmetic, on side B").needs(Tracing).weight(2.0);
 }

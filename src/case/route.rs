@@ -1,11 +1,12 @@
 //! A route: the list of steps by which a chunk's tokens reach the model.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_STEPS;
-use super::{Batching, Call, Pattern, Sequences, Step};
+use super::{Batching, Call, Draft, Mode, Pattern, Sequences, Step};
 
 /// Its steps are taken for one chunk at a time, on a cleared memory. Without any, chunks are fed as llama-perplexity
 /// feeds them, several at once.
@@ -25,14 +26,40 @@ impl Route {
         Route { steps: vec![Step::Shift { sequence: 0, to: position }, Step::decode(0, None)] }
     }
 
-    /// The furthest that it moves any sequence.
-    pub(crate) fn latest_start(&self) -> u32 {
-        self.steps.iter().map(|step| if let Step::Shift { to, .. } = step { *to } else { 0 }).max().unwrap_or(0)
+    /// Whether it is a list of any steps, and none of the few routes that have names.
+    pub fn is_free_form(&self) -> bool {
+        matches!(Pattern::from(self.clone()), Pattern::Steps(_))
     }
 
-    /// The same text in the same calls and nothing else, which must give the same answer. For a route that does
-    /// nothing else, that is the plain one.
+    /// The furthest that it moves any sequence.
+    pub(crate) fn latest_start(&self) -> u32 {
+        let moved = |step: &Step| match step {
+            Step::Shift { to: distance, .. } | Step::Cut { draft: Draft { tokens: distance, .. }, .. } => *distance,
+            _ => 0,
+        };
+        self.steps.iter().map(moved).max().unwrap_or(0)
+    }
+
+    pub fn text_mode(&self) -> Mode {
+        let has_text = |step: &Step| match step {
+            Step::Batch { parts, .. } => parts.iter().any(|part| part.text > 0),
+            _ => matches!(step, Step::Decode { .. } | Step::Cut { .. }),
+        };
+        self.steps.iter().take_while(|step| !has_text(step)).fold(Mode::default(), |mode, step| match *step {
+            Step::Embeddings { on } => Mode { embeddings: on, ..mode },
+            Step::Adapter { on } => Mode { adapter: on, ..mode },
+            _ => mode,
+        })
+    }
+
+    /// A route that must give the same answer, with no call on the cache. That of a named route decodes the text in
+    /// the same calls, unless it is all that the route does.
     pub fn reference(&self) -> Route {
+        if self.is_free_form() {
+            let mut steps = Mode::default().switches_to(self.text_mode());
+            steps.extend((!steps.is_empty()).then(|| Step::decode(0, None)));
+            return Route { steps };
+        }
         let mut reached = Some(0);
         let text_alone = |step: &Step| {
             let Step::Decode { to, calls, .. } = step else { return None };
@@ -55,7 +82,7 @@ impl Route {
         self.is_plain()
             || (self.steps.len() <= MAX_STEPS
                 && self.steps.iter().all(|step| sequences.apply(step).is_some())
-                && sequences.is_complete())
+                && sequences.first_untaken().is_none())
     }
 
     /// The calls that it makes for one chunk, where llama.cpp refuses nothing.
@@ -64,14 +91,47 @@ impl Route {
         self.steps.iter().map_while(move |step| sequences.apply(step)).flatten()
     }
 
-    /// Whether its text shares calls with another sequence's tokens.
-    pub fn shares_calls(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Step::Decode { beside: Some(_), .. }))
+    /// How often it takes the logits of one position, at most.
+    pub fn most_takes(&self, batching: Batching) -> u32 {
+        self.after(self.steps.len(), batching).most_takes().max(1)
     }
 
-    /// The function of llama.h, other than `llama_decode`, that it calls last.
+    /// What a context holds after so many of its steps.
+    pub fn after(&self, steps: usize, batching: Batching) -> Sequences {
+        let mut sequences = Sequences::new(batching, true);
+        self.steps[..steps].iter().for_each(|step| drop(sequences.apply(step)));
+        sequences
+    }
+
+    /// Whether its text shares calls with another sequence's tokens.
+    pub fn shares_calls(&self) -> bool {
+        self.steps.iter().any(|step| step.cache_call().is_none() && step.sequences().len() > 1)
+    }
+
+    /// Whether it has other sequences than its calls alone imply.
+    pub fn has_company(&self) -> bool {
+        self.shares_calls() || (self.is_free_form() && self.sequences() > Some(1))
+    }
+
+    /// The calls that a fault on it may need, without those that only lead to another: of a named route, its last.
+    pub fn cache_calls(&self) -> BTreeSet<&'static str> {
+        match self.is_free_form() {
+            true => self.telling_steps().filter_map(Step::cache_call).collect(),
+            false => self.last_cache_call().into_iter().collect(),
+        }
+    }
+
+    /// The last such call.
     pub fn last_cache_call(&self) -> Option<&'static str> {
-        self.steps.iter().rev().find_map(Step::cache_call)
+        self.telling_steps().filter_map(Step::cache_call).last()
+    }
+
+    /// Saving only leads to a restore, and emptying a sequence mostly makes room for another call.
+    fn telling_steps(&self) -> impl Iterator<Item = &Step> {
+        let empties = |step: &Step| matches!(step, Step::Clear | Step::Remove { from: Some(0), .. });
+        let has_others = self.steps.iter().any(|step| step.cache_call().is_some() && !empties(step));
+        let is_restored = |step: &Step| self.steps.iter().any(|other| other.restores(step));
+        self.steps.iter().filter(move |step| !is_restored(step) && !(has_others && empties(step)))
     }
 
     /// The position from which it does the same work as its reference: that of its last cache call.
@@ -81,8 +141,13 @@ impl Route {
         self.steps[..before].iter().filter_map(end).max().unwrap_or(0)
     }
 
-    /// Lowers the route's numbers to fit a smaller chunk and batch, where they can.
-    pub fn clamp(&mut self, chunk: u32, batch: u32) {
+    /// Scales its lengths, and lowers those of a named route to fit a chunk and batch, where they can.
+    pub fn resize(&mut self, scaled: impl Fn(u32) -> u32, chunk: u32, batch: u32) {
+        let is_free_form = self.is_free_form();
+        self.steps.iter_mut().flat_map(Step::lengths_mut).for_each(|number| *number = scaled(*number));
+        if is_free_form {
+            return;
+        }
         let lower = |number: &mut u32, most: u32| *number = (*number).min(most).max(1);
         let mut reached = 0;
         for step in &mut self.steps {

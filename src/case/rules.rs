@@ -1,6 +1,6 @@
 //! What llama.cpp refuses, clamps or rounds differently by design, as far as a case's knobs and model tell.
 
-use super::{Case, Expect, Knob, Knobs, Relation, Run};
+use super::{Case, Expect, Knob, Knobs, Model, Relation, Run, Step};
 use crate::model::{ModelFacts, NOT_CAUSAL};
 
 /// Values in a block of each quantized cache type.
@@ -30,9 +30,20 @@ pub fn impossibility(run: &Run, model: &ModelFacts, max_sequences: u32) -> Optio
         Some(format!("-b / -c gives {} sequences, and llama.cpp takes {max_sequences}; lower -b", batching.sequences))
     } else if !run.route.fits(batching) {
         Some(format!("the route ({}) doesn't fit the chunk and batch", run.route))
+    } else if run.route.steps.iter().any(|step| matches!(step, Step::Cut { .. })) && !allows_cuts(run, model) {
+        Some("on this model the tokens after a cut have seen those that it removes".into())
+    } else if knobs.count(Knob::Snapshots).is_some_and(|snapshots| snapshots > 0 && batching.ubatch <= snapshots + 1) {
+        Some("a ubatch must hold more tokens than a recurrent state has snapshots".into())
     } else {
         None
     }
+}
+
+/// Whether what is cached of a token owes nothing to earlier ones. Only of a hand-written family is that known.
+pub fn allows_cuts(run: &Run, model: &ModelFacts) -> bool {
+    matches!(&run.model, Model::Generated(recipe) if recipe.blueprint.is_none())
+        && model.layers == 1
+        && !model.recurrent
 }
 
 /// Why llama.cpp should refuse these settings. A user can type them, so a build that takes them must get them right.
@@ -77,6 +88,7 @@ pub fn effective(run: &Run, model: &ModelFacts) -> Knobs {
         (Knob::CacheV, !model.has_attention),
         (Knob::UnifiedCache, run.sequences() == 1),
         (Knob::FullWindow, model.window == 0),
+        (Knob::Snapshots, !model.recurrent),
         (Knob::NoRepack, model.coarsest_bits > 8),
         (Knob::CpuExperts, model.experts == 0),
         (Knob::CpuExpertLayers, model.experts == 0),
@@ -131,6 +143,12 @@ fn may_split_cache_by_thread(run: &Run, model: &ModelFacts) -> bool {
 /// Restores what a relation demands of its runs after an edit, and says whether the case now is of that relation.
 pub fn align(case: &mut Case) -> bool {
     let batching = case.a.side.knobs.batching();
+    for run in [&mut case.a, &mut case.b] {
+        // An edit may leave steps that happen to spell a named route.
+        if run.route.is_free_form() || case.relation == Relation::Slots {
+            run.route = run.route.repaired(run.batching());
+        }
+    }
     match case.relation {
         Relation::Sync => case.b.side.knobs.set(Knob::Batch, batching.ubatch),
         Relation::History => {

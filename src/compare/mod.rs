@@ -331,21 +331,19 @@ impl Harness {
         let mut rows = Vec::new();
         for row in result::comparable_rows(&a.scores, &b.scores) {
             let [score_a, score_b] = [a, b].map(|kept| kept.scores.rows[row]);
-            let size = match score_a.hash == score_b.hash {
-                true => Some((0.0, 0.0)),
-                false
-                    if score_a.finite
-                        && score_b.finite
-                        && a.scores.logits.read(row, &mut buffers[0])?
-                        && b.scores.logits.read(row, &mut buffers[1])? =>
-                {
-                    if a.scores.exact != b.scores.exact {
-                        tool::output::as_tool_saves(&mut buffers[usize::from(b.scores.exact)]);
-                    }
-                    Some(result::divergence(&buffers[0], &buffers[1]))
+            let mut size = (score_a.hash == score_b.hash).then_some((0.0, 0.0));
+            let takes = [a, b].map(|kept| kept.scores.logits.takes(row));
+            let is_measured = size.is_none() && score_a.finite && score_b.finite && !takes.contains(&0);
+            // A row is as far off as its worst take.
+            for take in (0..takes[0].max(takes[1])).filter(|_| is_measured) {
+                a.scores.logits.read(row, take, &mut buffers[0])?;
+                b.scores.logits.read(row, take, &mut buffers[1])?;
+                if a.scores.exact != b.scores.exact {
+                    tool::output::as_tool_saves(&mut buffers[usize::from(b.scores.exact)]);
                 }
-                false => None,
-            };
+                let (kl, gap) = result::divergence(&buffers[0], &buffers[1]);
+                size = Some(size.map_or((kl, gap), |(worst, widest): (f64, f32)| (kl.max(worst), gap.max(widest))));
+            }
             rows.push(RowDifference { row, size });
         }
         let mut difference = Difference::new(&a.scores, &b.scores, &rows);

@@ -16,7 +16,9 @@ pub fn trace(probe: &mut Probe) -> Result<Option<Trace>> {
     if !matches!(comparison.verdict, Verdict::Rounding | Verdict::Wrong | Verdict::NonFinite) {
         return Ok(None);
     }
-    if case.a.text == case.b.text && case.a.route.shares_calls() == case.b.route.shares_calls() {
+    let [a, b] = [&case.a.route, &case.b.route];
+    let are_routes_alike = a == b || (a.shares_calls() == b.shares_calls() && !b.is_free_form());
+    if case.a.text == case.b.text && are_routes_alike {
         return trace_case(probe, case, comparison);
     }
     // The sides decode different tokens, so all their tensors differ. With one token a ubatch, no token can see a

@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::numbers::{self, Length};
 use super::{Constraints, Space};
-use crate::case::{Draw, Expect, Knob, Knobs, Model, Relation, Scope, Together};
+use crate::case::{Batching, Draw, Expect, Knob, Knobs, Model, Relation, Scope, Together};
 
 const SEQUENCES: &[u32] = &[2, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33];
 const SERVER_SLOTS: u32 = 4;
@@ -27,6 +27,13 @@ pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Knobs 
         matches!(wanted.length, Length::Short | Length::Medium) && wanted.relation.spec().together != Together::One;
     if may_be_served && wanted.stretch.is_none() && random.random_ratio(1, 3) {
         as_served(space, &mut knobs, random);
+    }
+    if wanted.relation == Relation::Slots && wanted.stretch.is_none() {
+        for_slots(space, wanted.length, &mut knobs, random);
+    }
+    // Only a removal reads them, and the stock tool can't ask for them.
+    if !wanted.facts.recurrent || wanted.relation != Relation::Slots {
+        knobs.unset(Knob::Snapshots);
     }
     // Most kernels, and every kernel of some backends, take one type for both caches.
     if random.random_ratio(3, 4) {
@@ -149,6 +156,27 @@ fn as_served(space: &Space, knobs: &mut Knobs, random: &mut impl Rng) {
         knobs.set(Knob::Batch, chunk * sequences);
         knobs.set(Knob::Chunks, sequences);
     }
+}
+
+pub fn slots(random: &mut impl Rng) -> u32 {
+    [1, 2, 2, 3, 3, SERVER_SLOTS, SERVER_SLOTS, SERVER_SLOTS, 5, 8].choose(random).copied().unwrap_or(SERVER_SLOTS)
+}
+
+/// A batch has room for a chunk of each slot, unless it was drawn small. The slots divide the tokens of a longer case.
+fn for_slots(space: &Space, length: Length, knobs: &mut Knobs, random: &mut impl Rng) {
+    if random.random_ratio(if length == Length::Tiny { 1 } else { 2 }, 4) {
+        knobs.set(Knob::FlashAttention, "on");
+        knobs.set(Knob::UnifiedCache, "on");
+        if random.random_bool(0.5) {
+            knobs.unset(Knob::Ubatch);
+        }
+    }
+    let (slots, Batching { chunk: drawn, batch, .. }) = (slots(random), knobs.batching());
+    let chunk = if length == Length::Tiny { drawn } else { (drawn * 3 / (2 * slots).max(3)).max(3) };
+    let chunk = space.pin(Knob::Chunk).unwrap_or(chunk);
+    knobs.set(Knob::Chunk, chunk);
+    knobs.set(Knob::Batch, if batch < drawn { batch } else { chunk * slots });
+    knobs.set(Knob::Chunks, 1);
 }
 
 fn threads(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut impl Rng) {

@@ -4,6 +4,7 @@ mod bytes;
 mod knobs;
 mod numbers;
 mod relations;
+mod slots;
 mod space;
 mod stretch;
 mod text;
@@ -25,6 +26,8 @@ use crate::model::ModelFacts;
 /// One in this many of the draws that llama.cpp should refuse is kept, to see that it does.
 const REFUSED_DRAWS: u32 = 2;
 
+const AUDITS_A_ROUTE: u32 = 10;
+
 /// The same seed gives the same numbers on every machine.
 pub type Random = rand_chacha::ChaCha8Rng;
 
@@ -45,7 +48,7 @@ pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Option
     let shaped = with_route(space, wanted, random);
     let mut knobs = knobs::draw(space, shaped, random);
     wanted.stretch.inspect(|stretch| stretch::apply(*stretch, space, shaped, &mut knobs, random));
-    finish(space, shaped, wanted.relation, knobs, random)
+    finish(space, shaped, wanted.relation, knobs, None, random)
 }
 
 /// A neighbour of `parent`, without its texts: a few knobs are drawn anew, and so is side B.
@@ -53,14 +56,21 @@ pub fn vary(space: &Space, wanted: Constraints, parent: &Case, random: &mut impl
     let from = if random.random_bool(0.5) { &parent.a } else { &parent.b };
     let shaped = with_route(space, wanted, random);
     let knobs = knobs::vary(space, shaped, &from.side.knobs, random);
-    finish(space, shaped, wanted.relation, knobs, random)
+    finish(space, shaped, wanted.relation, knobs, Some(parent), random)
 }
 
-/// Half of the short cases on two builds are drawn as if for a route's relation, and both builds take that route.
+/// Half of the shorter cases on two builds are drawn as if for a route's relation, and both builds take that route. So
+/// are some audits.
 fn with_route<'a>(space: &Space, wanted: Constraints<'a>, random: &mut impl Rng) -> Constraints<'a> {
-    let may_have_route = wanted.relation == Relation::Given && wanted.length < Length::Long && !space.routes.is_empty();
-    let route = (may_have_route && random.random_bool(0.5)).then(|| space.routes.choose(random)).flatten();
-    Constraints { relation: *route.unwrap_or(&wanted.relation), ..wanted }
+    let route = match wanted.relation {
+        _ if wanted.length >= Length::Long || wanted.stretch.is_some() => None,
+        Relation::Given if !space.routes.is_empty() && random.random_bool(0.5) => {
+            space.routes.choose_weighted(random, |route| route.spec().weight.powi(2)).ok().copied()
+        }
+        Relation::Kernels if space.testbed.routes && random.random_ratio(1, AUDITS_A_ROUTE) => Some(Relation::Slots),
+        _ => None,
+    };
+    Constraints { relation: route.unwrap_or(wanted.relation), ..wanted }
 }
 
 fn finish(
@@ -68,12 +78,13 @@ fn finish(
     wanted: Constraints,
     relation: Relation,
     mut drawn: Knobs,
+    parent: Option<&Case>,
     random: &mut impl Rng,
 ) -> Option<Case> {
     wanted.loaded.inspect(|loaded| knobs::keep_loading(loaded, &mut drawn));
     let [a, b] = [0, 1].map(|which| Run::new(wanted.models[which].clone(), space.side(which, &drawn), Text::default()));
     let mut case = Case { a, b, relation: wanted.relation, expect: space.expect };
-    relations::derive(space, wanted, &mut case, random)?;
+    relations::derive(space, wanted, &mut case, parent, random)?;
     space.hold_side_a(&mut case);
     if relation != wanted.relation {
         (case.relation, case.a.route) = (relation, case.b.route.clone());

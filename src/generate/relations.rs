@@ -3,11 +3,18 @@
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
+use super::slots::{self, Scene};
 use super::{Constraints, Length, Space, Stretch, knobs, numbers, stretch};
 use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Text, rules};
 
 /// Starts from two equal runs. `None` means that the relation says nothing about this draw.
-pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut impl Rng) -> Option<()> {
+pub fn derive(
+    space: &Space,
+    wanted: Constraints,
+    case: &mut Case,
+    parent: Option<&Case>,
+    random: &mut impl Rng,
+) -> Option<()> {
     let batching = case.a.batching();
     let (a, b) = (&mut case.a.side.knobs, &mut case.b.side.knobs);
     let (chunk, batch) = (batching.chunk, batching.batch);
@@ -89,6 +96,12 @@ pub fn derive(space: &Space, wanted: Constraints, case: &mut Case, random: &mut 
         Relation::Shift => {
             let most = MAX_SHIFTED_POSITION.checked_sub(at)?.min(chunk.max(64));
             case.b.route = Pattern::Shift { at, by: numbers::boundary(1, most, random) }.into();
+        }
+        Relation::Slots => {
+            let slots = (batch / chunk).max(knobs::slots(random).min(batch) * u32::from(batch <= chunk));
+            let scene = Scene { run: &case.b, slots, model: wanted.facts };
+            let parent = parent.map(|parent| &parent.b.route).filter(|route| route.is_free_form());
+            case.b.route = slots::draw(&scene, parent, random);
         }
         Relation::Switch => {
             let free = Vec::from_iter(Knob::switched().filter(|(knob, _)| space.may_vary(*knob)));

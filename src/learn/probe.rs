@@ -105,7 +105,7 @@ impl Probe {
         let scores = self.engine.run(&self.run_of(recipe)?, &RunOptions::fresh(KeptRows::Spread))?;
         let mut rows = vec![vec![0.0; scores.vocabulary]; scores.rows.len()];
         for (row, logits) in rows.iter_mut().enumerate() {
-            scores.logits.read(row, logits).map_err(Miss::Error)?;
+            scores.logits.read(row, 0, logits).map_err(Miss::Error)?;
             let mean = logits.iter().sum::<f32>() / logits.len() as f32;
             logits.iter_mut().for_each(|logit| *logit -= mean);
         }

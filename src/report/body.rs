@@ -54,8 +54,11 @@ impl Body<'_> {
     }
 
     fn load(&self, run: &Run, parameters: &str) -> String {
-        let argument = 1 + self.models.iter().position(|model| **model == run.model).unwrap_or(0);
-        format!("model = llama_model_load_from_file(argv[{argument}], {parameters});")
+        format!("model = llama_model_load_from_file(argv[{}], {parameters});", self.argument(run))
+    }
+
+    fn argument(&self, run: &Run) -> usize {
+        1 + self.models.iter().position(|model| **model == run.model).unwrap_or(0)
     }
 
     /// `kind` is the type of `vocab`, unless that has been declared.
@@ -118,7 +121,9 @@ impl Body<'_> {
         }
         if counts && self.keeps_logits {
             let rows = if self.needs.chunks { "result.n_chunks * SCORED" } else { "SCORED" };
-            lines.push(format!("result.logits = calloc({rows}, result.n_vocab * sizeof(float));"));
+            let takes = if self.needs.takes > 1 { " * TAKES" } else { "" };
+            lines.push(format!("result.logits = calloc({rows}{takes}, result.n_vocab * sizeof(float));"));
+            lines.extend((self.needs.takes > 1).then(|| format!("takes = calloc({rows}, sizeof *takes);")));
         }
         lines
     }
@@ -129,7 +134,7 @@ impl Body<'_> {
     }
 
     fn steps(&self, run: &Run) -> Vec<String> {
-        calls::statements(run, self.needs, self.refused)
+        calls::statements(run, self.needs, self.argument(run), self.refused)
     }
 
     fn for_each_chunk(&self, run: &Run, steps: Vec<String>) -> Vec<String> {

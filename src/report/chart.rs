@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::escape::grouped;
-use crate::case::{Batching, Call, Content, Run};
+use crate::case::{Batching, Content, Run};
 use crate::result::{Evidence, Trace};
 
 /// The plot's size in the SVG's units; the template leaves room for the labels around it.
@@ -173,11 +173,12 @@ fn ubatch_edges(run: &Run) -> (String, Vec<u32>) {
     if run.route.is_plain() && batching.busy_sequences() > 1 {
         return (format!("{} chunks a batch, in ubatches of {ubatch}", batching.busy_sequences()), Vec::new());
     }
-    let spans =
-        run.route.calls(batching).flat_map(|call| if let Call::Decode(spans) = call { spans } else { Vec::new() });
+    let spans = run.route.calls(batching).flat_map(|call| call.spans().to_vec());
     let mut starts: Vec<u32> =
         spans.filter(|span| span.content == Content::Text).map(|span| span.positions.start).collect();
-    if run.route.shares_calls() {
+    if run.route.shares_calls() || run.route.is_free_form() {
+        starts.sort_unstable();
+        starts.dedup();
         return ("decode calls".into(), starts.into_iter().skip(1).collect());
     }
     starts.extend(calls(0, chunk, batch).filter(|_| run.route.is_plain()));

@@ -69,6 +69,8 @@ fn obstacle(evidence: &Evidence) -> Option<String> {
         Some(format!("it has no way to feed a text as {who} ({})", run.route))
     } else if case.runs().any(|run| run.side.knobs.is(Knob::ParseSpecial, "on")) {
         Some("the text has special tokens, which the tool reads as plain text".into())
+    } else if case.runs().any(|run| !run.side.knobs.is(Knob::Snapshots, "0")) {
+        Some("it has no flag for the snapshots of a recurrent state".into())
     } else if case.runs().count() > 2 {
         Some("the fault needs earlier runs in the same process, and the tool makes only one".into())
     } else if threshold.is_some_and(|threshold| threshold.found < 2.0 * LEAST_KL) {

@@ -51,7 +51,8 @@ pub fn little_endian(row: &[f32]) -> Cow<'_, [u8]> {
 #[derive(Clone, Debug)]
 pub struct Logits {
     bytes: Arc<Mutex<SpooledTempFile>>,
-    offsets: HashMap<usize, u64>,
+    /// A route may take a row several times.
+    offsets: HashMap<usize, Vec<u64>>,
     scratch: PathBuf,
 }
 
@@ -70,13 +71,20 @@ impl Logits {
         let mut bytes = self.bytes();
         let written = bytes.seek(SeekFrom::End(0)).and_then(|offset| bytes.write_all(logits).map(|()| offset));
         drop(bytes);
-        self.offsets.insert(row, written.cannot("write logits to", &self.scratch)?);
+        self.offsets.entry(row).or_default().push(written.cannot("write logits to", &self.scratch)?);
         Ok(())
     }
 
-    /// Says whether the row was kept.
-    pub fn read(&self, row: usize, logits: &mut [f32]) -> Result<bool> {
-        let Some(&offset) = self.offsets.get(&row) else { return Ok(false) };
+    /// None, if the row wasn't kept.
+    pub fn takes(&self, row: usize) -> usize {
+        self.offsets.get(&row).map_or(0, Vec::len)
+    }
+
+    /// Reads that take of the row, or else its last. Says whether the row was kept.
+    pub fn read(&self, row: usize, take: usize, logits: &mut [f32]) -> Result<bool> {
+        let Some(&offset) = self.offsets.get(&row).and_then(|all| all.get(take).or(all.last())) else {
+            return Ok(false);
+        };
         let mut bytes = self.bytes();
         let read = bytes.seek(SeekFrom::Start(offset)).and_then(|_| bytes.read_exact(bytemuck::cast_slice_mut(logits)));
         read.cannot("read logits back from", &self.scratch)?;
@@ -95,8 +103,8 @@ mod tests {
             let (mut logits, mut read) = (Logits::new(&std::env::temp_dir()), vec![0.0; vocabulary]);
             let row = |row: usize| vec![row as f32; vocabulary];
             [2, 3, 0, 1].into_iter().for_each(|index| logits.insert(index, &little_endian(&row(index))).unwrap());
-            assert!((0..4).all(|index| logits.read(index, &mut read).unwrap() && read == row(index)));
-            assert!(!logits.read(4, &mut read).unwrap());
+            assert!((0..4).all(|index| logits.read(index, 0, &mut read).unwrap() && read == row(index)));
+            assert!(!logits.read(4, 0, &mut read).unwrap());
         }
     }
 

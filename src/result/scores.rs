@@ -37,6 +37,13 @@ impl RowScore {
             finite: sum.is_finite(),
         }
     }
+
+    /// For a row that was taken before. It is equal to another run's only if every take is.
+    pub fn after(self, earlier: RowScore) -> RowScore {
+        let both = xxhash_rust::xxh3::xxh3_64_with_seed(&self.hash.to_le_bytes(), earlier.hash);
+        let hash = if self.hash == earlier.hash { self.hash } else { both };
+        RowScore { hash, finite: self.finite && earlier.finite, ..self }
+    }
 }
 
 /// In lanes, so that it vectorises.
@@ -102,7 +109,7 @@ impl Scores {
     /// Without rows as yet. Logits that don't fit in memory go to `scratch`.
     pub fn new(tokens: Tokens, run: &Run, exact: bool, scratch: &Path) -> Scores {
         let (batching, logits) = (run.batching(), Logits::new(scratch));
-        let names = row_names(&tokens, batching);
+        let names = row_names(&tokens, batching, run.route.text_mode());
         Scores {
             tokens,
             batching,

@@ -29,6 +29,11 @@ pub fn features(case: &Case, model: &ModelFacts) -> Vec<u64> {
     if case.relation == Relation::Given && !case.b.route.is_plain() {
         features.push(fingerprint(&(family, Pattern::from(case.b.route.clone()).relation())));
     }
+    if case.b.route.is_free_form() {
+        let memory = (model.recurrent, model.window > 0, case.b.side.knobs.get(Knob::UnifiedCache));
+        let calls = case.b.route.cache_calls();
+        features.extend(calls.iter().flat_map(|call| [fingerprint(&(family, call)), fingerprint(&(memory, call))]));
+    }
     for run in [&case.a, &case.b] {
         let (knobs, kernel) = (&run.side.knobs, kernel_class(run));
         let sequences = run.batching().busy_sequences().min(3);

@@ -39,8 +39,8 @@ const TRIED_RELATION: f64 = 0.1;
 const OVERDUE_RELATION: f64 = 8.0;
 /// With a base, the share of cases that are run on both builds.
 const AGAINST_BASE: f64 = 1.0 / 3.0;
-/// Longer cases are too few to vary one knob at a time, so this share of them varies all that choose their path.
-const AGAINST_PLAINEST: f64 = 0.35;
+/// Longer cases are too few to vary one thing at a time, so these shares of them go to the relations that vary many.
+const BROAD_RELATIONS: [(Relation, f64); 2] = [(Relation::Slots, 0.25), (Relation::Plainest, 0.4)];
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
@@ -303,20 +303,18 @@ impl<'a> Scheduler<'a> {
         let space = &self.search.space;
         let is_shared_with_base = space.has_base && !self.unknown_to_base.contains(&facts.architecture);
         let relations = &space.relations[..space.relations.len() - usize::from(space.has_base)];
-        let plainest_share = AGAINST_PLAINEST * self.promise(Some(Relation::Plainest), &facts.architecture);
+        let broad = BROAD_RELATIONS.into_iter().filter(|(it, _)| length > Length::Tiny && relations.contains(it));
+        let broad = Vec::from_iter(broad.map(|(it, share)| (it, share * self.promise(Some(it), &facts.architecture))));
         match parent.map(|parent| parent.relation).filter(|relation| relations.contains(relation)) {
             _ if is_shared_with_base && (length == Length::HugeText || self.random.random_bool(AGAINST_BASE)) => {
                 Relation::Given
             }
             _ if length == Length::HugeText => relations[0],
             Some(relation) if self.random.random_ratio(2, 3) => relation,
-            _ if length > Length::Tiny
-                && relations.contains(&Relation::Plainest)
-                && self.random.random_bool(plainest_share) =>
-            {
-                Relation::Plainest
-            }
             _ => {
+                if let Some((relation, _)) = broad.into_iter().find(|(_, share)| self.random.random_bool(*share)) {
+                    return relation;
+                }
                 let weights: Vec<f64> = relations.iter().map(|relation| self.appeal(*relation, facts)).collect();
                 relations[self.pick(&weights)]
             }

@@ -1,8 +1,8 @@
-//! Passes that simplify the model, the knobs, the sides' difference and the route.
+//! Passes that simplify the model, the knobs and the sides' difference.
 
 use super::Shrinker;
 use super::text::plain_text;
-use crate::case::{Case, Kind, Knob, Model, Relation, Route, Run, Step};
+use crate::case::{Case, Kind, Knob, Model, Relation, Route, Run};
 use crate::error::Result;
 use crate::model::{Family, Recipe, WeightType};
 
@@ -150,37 +150,6 @@ fn simpler_value(shrinker: &mut Shrinker, knob: Knob, runs: Runs) -> Result<()> 
         }
         _ => Ok(()),
     }
-}
-
-pub fn simpler_route(shrinker: &mut Shrinker) -> Result<()> {
-    // Two builds take one route. On one build, side A's follows from side B's.
-    let with_route = |case: &Case, route: Route| {
-        let a = Run {
-            route: if case.a.route == case.b.route { route.clone() } else { case.a.route.clone() },
-            ..case.a.clone()
-        };
-        Case { a, b: Run { route, ..case.b.clone() }, ..case.clone() }
-    };
-    shrinker.attempt(with_route(&shrinker.best, Route::default()))?;
-    for (index, step) in shrinker.best.b.route.steps.clone().into_iter().enumerate() {
-        let Step::Decode { sequence, to, calls: sizes, beside } = step else { continue };
-        let [_, later @ ..] = &sizes[..] else { continue };
-        let fewer = sizes.chunks(1).chain([later, &sizes[..later.len()]]).filter(|sizes| !sizes.is_empty());
-        let with_calls = |sizes: &[u32]| {
-            let mut route = shrinker.best.b.route.clone();
-            route.steps[index] = Step::Decode { sequence, to, calls: sizes.to_vec(), beside };
-            with_route(&shrinker.best, route)
-        };
-        shrinker.attempt_any(fewer.map(with_calls).collect::<Vec<_>>())?;
-    }
-    for (index, known) in shrinker.best.b.route.numbers().into_iter().enumerate() {
-        shrinker.descend(1, known, |best, value| {
-            let mut route = best.b.route.clone();
-            *route.numbers_mut()[index] = value;
-            vec![with_route(best, route)]
-        })?;
-    }
-    Ok(())
 }
 
 /// Many relations show one faulty kernel, each with a knob that only serves to get round it. A side against itself

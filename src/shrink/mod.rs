@@ -3,6 +3,7 @@
 mod knobs;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod made_up;
+mod route;
 mod size;
 mod text;
 mod tokens;
@@ -67,20 +68,12 @@ struct Shrinker<'a> {
 /// `rate` is how often the fault showed in `case`, whose runs must all have `--chunks` set. The oracle hears
 /// of each improvement. Says whether a fixed point was reached in time.
 pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Result<bool> {
-    let (size, tried) = (Size::of(&case), HashSet::new());
-    let mut shrinker = Shrinker {
-        oracle,
-        best: case,
-        size,
-        rate,
-        first_share: rate.share(),
-        focus: hit.focus,
-        tried,
-        is_settling: false,
-    };
+    let mut shrinker = Shrinker::new(case, rate, hit, oracle);
     // Passes that make every later run cheaper come first.
     let passes = [
         tokens::drop_preludes,
+        route::fewer_calls,
+        route::fewer_steps,
         knobs::strip,
         tokens::fewer_chunks,
         text::cut_tails,
@@ -88,7 +81,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
         tokens::fewer_sequences,
         knobs::simpler_model,
         knobs::simpler_knobs,
-        knobs::simpler_route,
+        route::simpler_steps,
         knobs::plainer_relation,
         text::cut_tails,
         text::make_plain,
@@ -109,7 +102,17 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
     }
 }
 
-impl Shrinker<'_> {
+/// Only takes out of a long route the kinds of call that its fault can do without.
+pub fn thin_route(case: Case, oracle: &mut dyn Oracle) -> Result<()> {
+    route::fewer_calls(&mut Shrinker::new(case, Rate { hits: 1, runs: 1 }, Hit::default(), oracle))
+}
+
+impl<'a> Shrinker<'a> {
+    fn new(best: Case, rate: Rate, Hit { focus }: Hit, oracle: &'a mut dyn Oracle) -> Shrinker<'a> {
+        let (size, tried, first_share) = (Size::of(&best), HashSet::new(), rate.share());
+        Shrinker { oracle, best, size, rate, first_share, focus, tried, is_settling: false }
+    }
+
     /// Takes the candidate if its sides differ in nothing new, it is smaller, and it shows the fault about as often.
     fn attempt(&mut self, mut candidate: Case) -> Result<bool> {
         let differences = |case: &Case| case.a.side.knobs.differences(&case.b.side.knobs);
@@ -124,6 +127,7 @@ impl Shrinker<'_> {
             candidate.relation = Relation::Repeat;
         }
         let size = Size::of(&candidate);
+        let aligned = aligned && candidate.b.liberties().is_subset(&self.best.b.liberties());
         if !aligned || size >= self.size || self.oracle.is_out_of_time() || !self.tried.insert(fingerprint(&candidate))
         {
             return Ok(false);

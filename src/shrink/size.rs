@@ -1,12 +1,14 @@
 //! What "smaller" means.
 
-use crate::case::{Case, Kind, Knob, Knobs, Model, Run};
+use crate::case::{Case, Kind, Knob, Knobs, Model, Outputs, Route, Run, Step};
 use crate::model::families;
 
 /// Ordered by its fields, first to last. Each step of the shrinker lowers it, so shrinking ends.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size {
     pub tokens: u64,
+    /// Of a long route: its kinds of call, and then the bulk of its steps.
+    steps: (usize, usize),
     sequences: u64,
     /// Knobs off their simplest values, and those in which the sides differ.
     knobs: usize,
@@ -34,6 +36,7 @@ impl Size {
         };
         Size {
             tokens: sum(&|run| run.batching().tokens()),
+            steps: bulk(&case.b.route),
             sequences: sum(&|run| run.batching().sequences.into()),
             knobs: settings.len() + unknown + case.a.side.knobs.differences(&case.b.side.knobs).len(),
             model: match &case.a.model {
@@ -47,6 +50,21 @@ impl Size {
             bytes: sum(&|run| run.text.len() as u64),
         }
     }
+}
+
+/// A named route has none.
+fn bulk(route: &Route) -> (usize, usize) {
+    let of_step = |step: &Step| match step {
+        Step::Batch { parts, rounds, mixed, outputs } => {
+            let extras = [*rounds > 1, *mixed, *outputs != Outputs::All];
+            1 + 2 * parts.len() + extras.into_iter().filter(|is_there| *is_there).count()
+        }
+        Step::Cut { .. } => 5,
+        Step::Checkpoint { on_device: true, .. } => 3,
+        _ => 2,
+    };
+    let steps = route.steps.iter().map(of_step).sum::<usize>() + route.sequences().unwrap_or(0) as usize;
+    if route.is_free_form() { (route.cache_calls().len(), steps) } else { (0, 0) }
 }
 
 /// The rank of each value that isn't its knob's simplest.

@@ -94,8 +94,7 @@ fn resized(case: &Case, chunk: u32, follow: Follow) -> Case {
             }
             _ => {}
         }
-        run.route.numbers_mut().into_iter().for_each(|number| *number = scaled(*number));
-        run.route.clamp(chunk, batch);
+        run.route.resize(scaled, chunk, batch);
     })
 }
 

@@ -102,6 +102,7 @@ impl<'a> Triage<'a> {
 
     fn sort(&mut self, hit: Hit) -> Result<Option<Unshrunk>> {
         self.switch_to(&hit.builds)?;
+        let hit = self.with_route_thinned(hit)?;
         let hit = self.blame(hit)?;
         self.switch_to(&hit.builds)?;
         let suspect = self.suspect(&hit)?;

@@ -51,6 +51,22 @@ impl Triage<'_> {
         Ok(self.confirmed(&best.case, Some(comparison))?.filter(|confirmed| !confirmed.rate.is_flaky()))
     }
 
+    /// A long route makes calls of many kinds, and only those that its fault needs tell which bug it is.
+    pub(super) fn with_route_thinned(&mut self, hit: Hit) -> Result<Hit> {
+        if !hit.case.b.route.is_free_form() || hit.comparison.verdict == Verdict::Hang {
+            return Ok(hit);
+        }
+        let start =
+            Evidence { case: hit.case.clone(), comparison: hit.comparison.clone(), rate: Rate { hits: 1, runs: 1 } };
+        let deadline = self.harness.clock().after(CHECKPOINT_PERIOD);
+        self.harness.set_timeout(Timeout::Search);
+        let mut unsaved = |_: &mut Harness, _: &Evidence| Ok(());
+        let rules = Rules { workers: Workers::Warm, deadline, any_relation: false, base: None };
+        let mut minimiser = Minimiser::new(&mut self.harness, start, rules, &mut unsaved);
+        shrink::thin_route(hit.case.clone(), &mut minimiser)?;
+        Ok(Hit { case: minimiser.best.case, comparison: minimiser.best.comparison, ..hit })
+    }
+
     /// Leaves the finding with its smallest case that shows from the saved files, and says whether any does.
     pub(super) fn shrink(&mut self, finding: &mut Finding, folder: &mut Folder, twins: &Path) -> Result<bool> {
         let start = finding.original.take().unwrap_or(finding.minimal.clone());

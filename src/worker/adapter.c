@@ -1,16 +1,14 @@
 /* The only code that touches llama.cpp's structs. It is compiled against each build's own headers, the built-in
  * one's too, so no layout is ever guessed. adapter_source.rs defines HAS_word where the headers hold that word,
  * and writes a branch for each plain field of the knob table at the mark in `set`.
- * The table at the end is mirrored in binding.rs. */
+ * It puts embedding.c and lora.c in at theirs. The table at the end is mirrored in binding.rs and context.rs. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ggml-backend.h"
-#include "llama.h"
-#ifdef HAS_llama_model_init_from_user
 #include "gguf.h"
-#endif
+#include "llama.h"
 
 #define MAX_ITEMS 4096
 #define IS(name) (strcmp(key, name) == 0)
@@ -50,10 +48,10 @@ static float shares[MAX_ITEMS];
 static struct llama_model_tensor_buft_override placements[MAX_ITEMS];
 static struct llama_model_kv_override metadata[MAX_ITEMS];
 static size_t n_devices, n_shares, n_placements, n_metadata;
-static uint8_t *saved_state;
-static size_t saved_bytes;
+static struct llama_adapter_lora *lora;
+static uint32_t operations_until_abort; /* or 0 for no abort */
 static char complaint[512];
-static bool verbose;
+static bool verbose, may_fail; /* what is logged of a failure that was asked for would pass for the cause of a later one */
 static bool (*observer)(void *, const struct ggml_tensor *, bool is_computed);
 static void *observer_state;
 static void (*after_operation)(void);
@@ -65,7 +63,7 @@ static void log_line(enum ggml_log_level level, const char *text, void *unused) 
     static bool shown;
     (void)unused;
     if (level != GGML_LOG_LEVEL_CONT) shown = verbose || level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR;
-    if (shown) fputs(text, stderr);
+    if (shown && (verbose || !may_fail)) fputs(text, stderr);
 }
 
 static bool no_progress_dots(float progress, void *unused) {
@@ -74,9 +72,11 @@ static bool no_progress_dots(float progress, void *unused) {
 }
 
 /* The CPU backend asks this after each of its operations, and every pass begins with one: looking the tokens up. */
-static bool never_abort(void *unused) {
+static bool should_abort(void *unused) {
     (void)unused;
     after_operation();
+    if (operations_until_abort <= 1) return operations_until_abort == 1;
+    operations_until_abort--;
     return false;
 }
 
@@ -109,21 +109,20 @@ static void free_context(void) {
     llama_batch_free(batch);
     llama_free(context);
     context = NULL;
-    free(saved_state);
-    saved_state = NULL;
 }
 
 static void reset_context(void) {
     free_context();
     context_params = llama_context_default_params();
-    context_params.abort_callback = never_abort;
+    context_params.abort_callback = should_abort;
     context_params.swa_full = false; /* llama-perplexity's default, not the library's */
 }
 
 static void reset_model(void) {
     reset_context();
+    if (lora) llama_adapter_lora_free(lora);
     if (model) llama_model_free(model);
-    model = NULL;
+    model = NULL, lora = NULL;
     for (size_t i = 0; i < n_placements; i++) free((char *)placements[i].pattern);
     memset(devices, 0, n_devices * sizeof *devices);
     memset(shares, 0, n_shares * sizeof *shares);
@@ -381,7 +380,8 @@ static bool has_memory(void) { return llama_get_memory(context) != NULL; }
 
 static void clear(void) { llama_memory_clear(llama_get_memory(context), true); }
 
-static int32_t decode(const struct entry *entries, int32_t count) {
+static int32_t decode(const struct entry *entries, int32_t count, bool is_attempt, uint32_t abort_after) {
+    may_fail = is_attempt, operations_until_abort = abort_after;
     batch.n_tokens = count;
     for (int32_t i = 0; i < count; i++) {
         batch.token[i] = entries[i].token;
@@ -390,29 +390,77 @@ static int32_t decode(const struct entry *entries, int32_t count) {
         batch.seq_id[i][0] = entries[i].sequence;
         batch.logits[i] = entries[i].wants_logits;
     }
-    return llama_decode(context, batch);
+    int32_t code = llama_decode(context, batch);
+    may_fail = false;
+    return code == -1 && is_attempt ? llama_decode(context, batch) : code; /* again, to log what is invalid */
 }
 
 static const float *logits(int32_t entry) { return llama_get_logits_ith(context, entry); }
 
-static bool remove_from(int32_t sequence, int32_t from) {
-    llama_memory_t memory = llama_get_memory(context);
-    if (!llama_memory_seq_rm(memory, sequence, from, -1)) return false;
-    /* A window cache may have recycled cells that decoding from here needs. It is the caller's job to check. */
-    int32_t window = llama_model_n_swa(model), oldest = llama_memory_seq_pos_min(memory, sequence);
-    return window <= 0 || (oldest >= 0 && oldest <= (from > window ? from - window : 0));
+/* EMBEDDING */
+
+static bool remove_range(int32_t sequence, int32_t from, int32_t to) {
+    return llama_memory_seq_rm(llama_get_memory(context), sequence, from, to);
 }
+
+/* A window cache may have recycled cells that decoding from here needs. It is the caller's job to check. */
+static bool holds_window(int32_t sequence, int32_t end) {
+    int32_t window = llama_model_n_swa(model), oldest = llama_memory_seq_pos_min(llama_get_memory(context), sequence);
+    return window <= 0 || (oldest >= 0 && oldest <= (end > window ? end - window : 0));
+}
+
+static void keep(int32_t sequence) { llama_memory_seq_keep(llama_get_memory(context), sequence); }
 
 static void copy(int32_t from, int32_t to) { llama_memory_seq_cp(llama_get_memory(context), from, to, -1, -1); }
 
-static bool save(int32_t sequence) {
-    free(saved_state);
-    saved_bytes = llama_state_seq_get_size(context, sequence);
-    saved_state = malloc(saved_bytes);
-    return saved_state && llama_state_seq_get_data(context, saved_state, saved_bytes, sequence) > 0;
+/* A build without partial states saves all of the sequence instead. */
+enum extent { WHOLE, SEQUENCE, PARTIAL, PARTIAL_ON_DEVICE };
+#ifndef LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
+#define LLAMA_STATE_SEQ_FLAGS_ON_DEVICE 0
+#endif
+#ifdef HAS_llama_state_seq_get_size_ext
+#define STATE_FLAGS (1 | (extent == PARTIAL_ON_DEVICE ? LLAMA_STATE_SEQ_FLAGS_ON_DEVICE : 0))
+#define OF_SEQUENCE(function, ...) (extent == SEQUENCE ? function(__VA_ARGS__) : function##_ext(__VA_ARGS__, STATE_FLAGS))
+#else
+#define OF_SEQUENCE(function, ...) function(__VA_ARGS__)
+#endif
+
+static size_t state_size(int32_t sequence, enum extent extent) {
+    return extent == WHOLE ? llama_state_get_size(context) : OF_SEQUENCE(llama_state_seq_get_size, context, sequence);
 }
 
-static bool restore(int32_t sequence) { return llama_state_seq_set_data(context, saved_state, saved_bytes, sequence) > 0; }
+static size_t save(int32_t sequence, enum extent extent, uint8_t *bytes, size_t size) {
+    if (extent == WHOLE) return llama_state_get_data(context, bytes, size);
+    return OF_SEQUENCE(llama_state_seq_get_data, context, bytes, size, sequence);
+}
+
+static size_t restore(int32_t sequence, enum extent extent, const uint8_t *bytes, size_t size) {
+    if (extent == WHOLE) return llama_state_set_data(context, bytes, size);
+    return OF_SEQUENCE(llama_state_seq_set_data, context, bytes, size, sequence);
+}
+
+/* A table of learned positions ends where training did. */
+static uint32_t overfilling_length(void) {
+    uint32_t beyond = llama_n_ctx(context) + llama_n_batch(context), trained = llama_model_n_ctx_train(model);
+    return beyond < trained ? beyond : trained;
+}
+
+static void set_embeddings(bool on) { llama_set_embeddings(context, on); }
+
+/* LORA */
+
+static bool load_lora(const char *model_path, const char *scratch_path) {
+    return write_lora(model_path, scratch_path) && (lora = llama_adapter_lora_init(model, scratch_path));
+}
+
+static bool set_lora(bool on) {
+#ifdef HAS_llama_set_adapters_lora
+    return llama_set_adapters_lora(context, &lora, on, (float[]){1}) == 0;
+#else
+    llama_clear_adapter_lora(context);
+    return !on || llama_set_adapter_lora(context, lora, 1) == 0;
+#endif
+}
 
 /* Learned absolute positions are part of the cached values, so no shift can be exact there. */
 static bool can_shift(void) {
@@ -420,15 +468,19 @@ static bool can_shift(void) {
            (llama_model_rope_type(model) != LLAMA_ROPE_TYPE_NONE || llama_model_is_recurrent(model));
 }
 
-static void shift(int32_t sequence, int32_t by) { llama_memory_seq_add(llama_get_memory(context), sequence, -1, -1, by); }
+static void shift(int32_t sequence, int32_t from, int32_t by) {
+    llama_memory_seq_add(llama_get_memory(context), sequence, from, -1, by);
+}
 
+#define CONTEXT_FUNCTIONS(X)                                                                                          \
+    X(clear) X(decode) X(logits) X(remove_range) X(holds_window) X(keep) X(copy) X(can_shift) X(shift) X(state_size)  \
+    X(save) X(restore) X(overfilling_length) X(set_embeddings) X(embedding_row) X(load_lora) X(set_lora)
 #define FUNCTIONS(X)                                                                                                  \
     X(start) X(load_backends) X(llama_backend_init) X(device_at) X(llama_print_system_info)                           \
     X(llama_max_parallel_sequences) X(reset_model) X(reset_context) X(set) X(has_setting) X(load_model)               \
-    X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(clear) X(decode) X(logits)     \
-    X(remove_from) X(copy) X(save) X(restore) X(can_shift) X(shift) X(observe) X(describe_tensor) X(argument)        \
-    X(ggml_backend_tensor_get) X(ggml_backend_tensor_set) X(compute_on_cpu) X(has_memory) X(version)                  \
-    X(architecture_name) X(type_name) X(list_tensors)
+    X(vocabulary_size) X(added_bos) X(adds_eos) X(tokenize) X(piece) X(open_context) X(observe) X(describe_tensor)    \
+    X(argument) X(ggml_backend_tensor_get) X(ggml_backend_tensor_set) X(compute_on_cpu) X(has_memory) X(version)      \
+    X(architecture_name) X(type_name) X(list_tensors) CONTEXT_FUNCTIONS(X)
 #define FIELD(name) __typeof__(name) *name##_;
 #define ADDRESS(name) name,
 

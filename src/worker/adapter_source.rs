@@ -6,6 +6,9 @@ use crate::case::{Conversion, Kind, Knob, Scope};
 
 const TEMPLATE: &str = include_str!("adapter.c");
 const FIELDS_MARK: &str = "    /* FIELDS */\n";
+/// repro.c has these two as well.
+pub const EMBEDDING_READER: &str = include_str!("embedding.c");
+pub const LORA_WRITER: &str = include_str!("lora.c");
 
 /// With no way to unwind through the adapter, a C++ exception from llama.cpp ends as it would in its own programs:
 /// `std::terminate` prints what was thrown. Otherwise Rust would abort with words about itself.
@@ -23,7 +26,11 @@ pub fn for_headers(headers: &str) -> String {
     let macros: BTreeSet<&str> = words(TEMPLATE).filter(is_supported).collect();
     let macros: String = macros.into_iter().map(|name| format!("#define {name}\n")).collect();
     let fields: String = Knob::ALL.iter().filter_map(|knob| setter(*knob, &named)).collect();
-    macros + &TEMPLATE.replace(FIELDS_MARK, &fields)
+    macros
+        + &TEMPLATE
+            .replace(FIELDS_MARK, &fields)
+            .replace("/* EMBEDDING */\n", EMBEDDING_READER)
+            .replace("/* LORA */\n", LORA_WRITER)
 }
 
 /// The branch of `set` for a knob that is one field.

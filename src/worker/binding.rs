@@ -1,9 +1,11 @@
 //! The adapter's table of functions, behind a safe interface. It is used only inside a worker.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use super::context::ContextTable;
 use super::feed::{Entry, Llama};
 use super::outbox;
 use super::protocol::{LibraryPaths, Settings, WantedTensors};
@@ -45,15 +47,6 @@ pub struct Table {
     tokenize: unsafe extern "C" fn(*const u8, i32, *mut i32, i32, bool) -> i32,
     piece: unsafe extern "C" fn(i32, *mut u8, i32) -> i32,
     open_context: unsafe extern "C" fn() -> bool,
-    clear: unsafe extern "C" fn(),
-    decode: unsafe extern "C" fn(*const Entry, i32) -> i32,
-    logits: unsafe extern "C" fn(i32) -> *const f32,
-    remove_from: unsafe extern "C" fn(i32, i32) -> bool,
-    copy: unsafe extern "C" fn(i32, i32),
-    save: unsafe extern "C" fn(i32) -> bool,
-    restore: unsafe extern "C" fn(i32) -> bool,
-    can_shift: unsafe extern "C" fn() -> bool,
-    shift: unsafe extern "C" fn(i32, i32),
     observe: unsafe extern "C" fn(Option<Observer>, *mut c_void),
     pub describe_tensor: unsafe extern "C" fn(*const c_void, *mut RawTensor),
     pub argument: unsafe extern "C" fn(*const c_void, usize) -> *const c_void,
@@ -65,6 +58,7 @@ pub struct Table {
     architecture_name: unsafe extern "C" fn(i32) -> *const c_char,
     type_name: unsafe extern "C" fn(i32) -> *const c_char,
     list_tensors: unsafe extern "C" fn(*const c_char, Option<ShowTensor>, *mut c_void) -> Lesson,
+    pub(super) context: ContextTable,
 }
 
 type ShowTensor = unsafe extern "C" fn(*const c_void, *mut c_void);
@@ -83,12 +77,17 @@ pub enum Lesson {
 /// The process's one llama.cpp. The parent asks for a model before anything that needs one, and likewise a context;
 /// with that, every call below is sound, and a slip would cost only the worker.
 pub struct Adapter {
-    table: &'static Table,
+    pub(super) table: &'static Table,
     vocabulary: usize,
+    pub model: PathBuf,
+    /// Saved states, by their shelves.
+    pub(super) states: HashMap<usize, Vec<u8>>,
+    pub(super) has_lora: bool,
+    pub(super) has_embeddings: bool,
     pub decode_time: Duration,
 }
 
-fn c_string(bytes: &[u8]) -> CString {
+pub(super) fn c_string(bytes: &[u8]) -> CString {
     CString::new(bytes).unwrap_or_default()
 }
 
@@ -129,7 +128,8 @@ impl Adapter {
             }
             (table.backend_init)();
         }
-        Ok(Adapter { table, vocabulary: 0, decode_time: Duration::ZERO })
+        let (model, states, decode_time) = Default::default();
+        Ok(Adapter { table, vocabulary: 0, model, states, has_lora: false, has_embeddings: false, decode_time })
     }
 
     /// Asking for a device's free memory opens it.
@@ -218,10 +218,12 @@ impl Adapter {
     pub fn load_model(&mut self, path: &Path) -> bool {
         let loaded = unsafe { (self.table.load_model)(c_string(path.as_os_str().as_encoded_bytes()).as_ptr()) };
         self.vocabulary = if loaded { unsafe { (self.table.vocabulary_size)() as usize } } else { 0 };
+        (self.model, self.has_lora) = (path.to_owned(), false);
         loaded
     }
 
     pub fn open_context(&mut self) -> bool {
+        self.states.clear();
         unsafe { (self.table.open_context)() }
     }
 
@@ -249,11 +251,7 @@ impl Adapter {
 
     /// Decodes, and shows `observer` each node before it is computed. If it answers `true`, it sees the node again,
     /// with `true`, afterwards. The context needs the setting `trace`.
-    pub fn decode_observed(
-        &mut self,
-        entries: &[Entry],
-        observer: &mut dyn FnMut(&TensorRef, bool) -> bool,
-    ) -> Result<(), String> {
+    pub fn decode_observed(&mut self, entries: &[Entry], observer: &mut dyn FnMut(&TensorRef, bool) -> bool) -> i32 {
         type State<'a> = (&'a Table, &'a mut dyn FnMut(&TensorRef, bool) -> bool);
         unsafe extern "C" fn relay(state: *mut c_void, tensor: *const c_void, is_computed: bool) -> bool {
             let (table, observer) = unsafe { &mut *state.cast::<State>() };
@@ -264,13 +262,6 @@ impl Adapter {
         unsafe { (self.table.observe)(Some(relay), (&raw mut state).cast()) };
         let result = self.decode(entries);
         unsafe { (self.table.observe)(None, std::ptr::null_mut()) };
-        result
-    }
-
-    fn timed<T>(&mut self, call: impl FnOnce(&Table) -> T) -> T {
-        let start = Instant::now();
-        let result = call(self.table);
-        self.decode_time += start.elapsed();
         result
     }
 }
@@ -285,55 +276,4 @@ fn fill<T: Copy + Default>(room: usize, call: impl Fn(*mut T, i32) -> i32) -> Ve
     }
     items.truncate(count.max(0) as usize);
     items
-}
-
-impl Llama for Adapter {
-    fn clear(&mut self) {
-        unsafe { (self.table.clear)() }
-    }
-
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
-        match self.timed(|table| unsafe { (table.decode)(entries.as_ptr(), entries.len() as i32) }) {
-            0 => {
-                outbox::call_ended();
-                Ok(())
-            }
-            code => Err(format!("llama_decode returned {code}")),
-        }
-    }
-
-    fn logits(&mut self, entry: usize) -> Result<&[f32], String> {
-        // On a device, this call is where the wait for a decode happens.
-        let row = self.timed(|table| unsafe { (table.logits)(entry as i32) });
-        if row.is_null() {
-            return Err("llama_get_logits_ith returned NULL".into());
-        }
-        // SAFETY: a row holds one float a token, and lives until the next call on the context.
-        Ok(unsafe { std::slice::from_raw_parts(row, self.vocabulary) })
-    }
-
-    fn remove(&mut self, sequence: i32, from: i32) -> bool {
-        unsafe { (self.table.remove_from)(sequence, from) }
-    }
-
-    fn copy(&mut self, from: i32, to: i32) {
-        unsafe { (self.table.copy)(from, to) }
-    }
-
-    fn save(&mut self, sequence: i32) -> Result<(), String> {
-        if unsafe { (self.table.save)(sequence) } { Ok(()) } else { Err("llama.cpp didn't save the state".into()) }
-    }
-
-    fn restore(&mut self, sequence: i32) -> Result<(), String> {
-        let restored = unsafe { (self.table.restore)(sequence) };
-        if restored { Ok(()) } else { Err("llama.cpp didn't restore the state that it saved".into()) }
-    }
-
-    fn can_shift(&mut self) -> bool {
-        unsafe { (self.table.can_shift)() }
-    }
-
-    fn shift(&mut self, sequence: i32, by: i32) {
-        unsafe { (self.table.shift)(sequence, by) }
-    }
 }

@@ -4,6 +4,7 @@ pub mod adapter_source;
 mod arrays;
 mod auditor;
 mod binding;
+mod context;
 mod feed;
 mod fusion;
 mod observed;

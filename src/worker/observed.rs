@@ -1,8 +1,9 @@
 //! A context whose graphs are shown to an observer, node by node.
 
 use super::binding::Adapter;
-use super::feed::{Entry, Llama};
+use super::feed::{Entry, Halt, Llama};
 use super::tensor::TensorRef;
+use crate::case::ContextCall;
 
 pub trait Observer {
     /// Whether it wants to see this decode call.
@@ -30,12 +31,7 @@ pub struct Observed<'a> {
 }
 
 impl Llama for Observed<'_> {
-    fn clear(&mut self) {
-        self.observer.cleared();
-        self.adapter.clear();
-    }
-
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), String> {
+    fn decode(&mut self, entries: &[Entry]) -> i32 {
         if !self.observer.begin_call(entries) {
             return self.adapter.decode(entries);
         }
@@ -48,33 +44,30 @@ impl Llama for Observed<'_> {
         self.adapter.decode_observed(entries, &mut show)
     }
 
-    fn logits(&mut self, entry: usize) -> Result<&[f32], String> {
+    fn attempt(&mut self, entries: &[Entry], abort_after: Option<u32>) -> i32 {
+        self.adapter.attempt(entries, abort_after)
+    }
+
+    fn logits(&mut self, entry: usize) -> Result<&[f32], Halt> {
         self.adapter.logits(entry)
     }
 
-    fn remove(&mut self, sequence: i32, from: i32) -> bool {
-        self.observer.rewritten();
-        self.adapter.remove(sequence, from)
-    }
-
-    fn copy(&mut self, from: i32, to: i32) {
-        self.adapter.copy(from, to);
-    }
-
-    fn save(&mut self, sequence: i32) -> Result<(), String> {
-        self.adapter.save(sequence)
-    }
-
-    fn restore(&mut self, sequence: i32) -> Result<(), String> {
-        self.adapter.restore(sequence)
+    fn call(&mut self, call: &ContextCall) -> Result<bool, Halt> {
+        match call {
+            ContextCall::Clear => self.observer.cleared(),
+            ContextCall::Remove { .. } | ContextCall::Drop { .. } | ContextCall::Shift { .. } => {
+                self.observer.rewritten()
+            }
+            _ => {}
+        }
+        self.adapter.call(call)
     }
 
     fn can_shift(&mut self) -> bool {
         self.adapter.can_shift()
     }
 
-    fn shift(&mut self, sequence: i32, by: i32) {
-        self.observer.rewritten();
-        self.adapter.shift(sequence, by);
+    fn overfilling_length(&mut self) -> u32 {
+        self.adapter.overfilling_length()
     }
 }

@@ -1,11 +1,10 @@
 //! The worker process: it holds a model, reads requests on standard input, and answers on standard output.
 
 use std::io::{self, Seek, Write};
-use std::path::PathBuf;
 
 use super::auditor::Auditor;
 use super::binding::{Adapter, Lesson};
-use super::feed::{Llama, evaluate};
+use super::feed::{Halt, Llama, evaluate};
 use super::fusion::Unfused;
 use super::observed::Observed;
 use super::outbox;
@@ -38,7 +37,7 @@ fn serve() -> io::Result<()> {
     outbox::connect(answers);
     let Request::Start { library, verbose, opens_devices } = protocol::receive(&mut requests)? else { return Ok(()) };
     let mut worker = match Adapter::start(library.as_ref(), verbose) {
-        Ok(adapter) => Worker { adapter, tokens: Vec::new(), model: PathBuf::new(), auditor: None },
+        Ok(adapter) => Worker { adapter, tokens: Vec::new(), auditor: None },
         Err(cause) => return outbox::send(&Response::Unsupported(cause)),
     };
     if opens_devices {
@@ -53,7 +52,6 @@ fn serve() -> io::Result<()> {
 struct Worker {
     adapter: Adapter,
     tokens: Vec<i32>,
-    model: PathBuf,
     auditor: Option<Auditor>,
 }
 
@@ -81,7 +79,7 @@ impl Worker {
                     "the model's vocabulary adds EOS, which llama-perplexity doesn't allow".into(),
                 ),
                 Ok(()) => {
-                    (self.model, self.auditor) = (path, None);
+                    self.auditor = None;
                     Response::Done
                 }
             },
@@ -128,16 +126,18 @@ impl Worker {
     ) -> Response {
         let (vocabulary, bos) = (self.adapter.vocabulary_size(), self.adapter.added_bos());
         let count = batching.chunks_in(self.tokens.len()) * batching.scored_per_chunk() as usize;
-        let mut rows = vec![RowScore::default(); count];
+        let mut rows: Vec<Option<RowScore>> = vec![None; count];
         outbox::begin_evaluation();
         let mut feed = |llama: &mut dyn Llama| {
             evaluate(llama, &self.tokens, bos, batching, route, &mut |row, logits, next| {
                 let bytes = little_endian(logits);
-                rows[row] = RowScore::of(logits, &bytes, next);
+                let score = RowScore::of(logits, &bytes, next);
+                rows[row] = Some(rows[row].map_or(score, |earlier| score.after(earlier)));
                 // Getting a row is a call into llama.cpp too, and a long batch has thousands.
                 outbox::call_ended();
                 if keep.includes(row, count, vocabulary) {
-                    outbox::queue(&Response::Row { row, logits: bytes.into() }).map_err(|error| error.to_string())?;
+                    let queued = outbox::queue(&Response::Row { row, logits: bytes.into() });
+                    queued.map_err(|error| Halt::Refused(error.to_string()))?;
                 }
                 Ok(())
             })
@@ -157,7 +157,7 @@ impl Worker {
             }
             Some(Observing::Audit(auditing)) => {
                 let auditor =
-                    match self.auditor.take().map_or_else(|| WeightFile::open(&self.model).map(Auditor::new), Ok) {
+                    match self.auditor.take().map_or_else(|| WeightFile::open(&adapter.model).map(Auditor::new), Ok) {
                         Ok(auditor) => self.auditor.insert(auditor),
                         Err(error) => {
                             return Response::Unsupported(format!("the model's weights can't be read: {error}"));
@@ -168,9 +168,13 @@ impl Worker {
             }
         };
         let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
-        fed.map_or_else(Response::Refused, |declined| Response::Scored {
+        let halted = |halt| match halt {
+            Halt::Refused(cause) => Response::Refused(cause),
+            Halt::Unsupported(cause) => Response::Unsupported(cause),
+        };
+        fed.map_or_else(halted, |declined| Response::Scored {
             declined: declined.map(String::from),
-            rows,
+            rows: rows.into_iter().flatten().collect(),
             vocabulary,
             decode_nanos,
             graph,

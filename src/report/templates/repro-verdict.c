@@ -1,5 +1,6 @@
 {% set repeats = 'getenv("REPEATS") ? atoi(getenv("REPEATS")) : ' ~ fault.repeats %}
 {% set rows = "a.n_chunks * SCORED" if needs.chunks else "SCORED" %}
+{% set takes = " * TAKES" if needs.takes > 1 else "" %}
 {% set counts = not same_text %}
 {% set compared = "compared" if counts else rows %}
 {% macro on_twin(own, twin) %}{{ own if own == twin else 'strcmp(argv[1], "' ~ stand_in.file ~ '") ? ' ~ own ~ " : " ~ twin }}{% endmacro %}
@@ -34,7 +35,7 @@
 {% elif compares %}
 {% set own = fault.threshold %}
 {% set twin = stand_in.threshold if own and stand_in and stand_in.threshold else own %}
-{% set measure = "kl_divergence" if own else "largest_gap" %}
+{% set measure = "worst_take" if takes else "kl_divergence" if own else "largest_gap" %}
 {% if two_tokenizers %}
     if (a.n_vocab != b.n_vocab) stop(CANNOT_TELL, "the vocabularies differ");
 {% endif %}
@@ -47,7 +48,7 @@
 {% else %}
     double worst = 0;
 {% endif %}
-    for (long row = 0, n = a.n_vocab; row < {{ rows }}; row++) {
+    for (long row = 0, n = a.n_vocab{{ takes }}; row < {{ rows }}; row++) {
 {% if counts %}
         long start = row / SCORED * CHUNK, seen = CHUNK / 2 + row % SCORED + 1; /* only equal tokens must agree */
         if (memcmp(a.tokens + start, b.tokens + start, seen * sizeof *a.tokens)) continue;
@@ -96,12 +97,24 @@ static double largest_gap(const float *a, const float *b, long n) {
 {% elif fault.symptom == "non-finite" %}
 /* A logit of minus infinity only bans a token. */
 static bool is_finite(struct result side) {
-    for (long row = 0, n = side.n_vocab; row < {{ "side.n_chunks * " if needs.chunks }}SCORED; row++) {
+    for (long row = 0, n = side.n_vocab; row < {{ "side.n_chunks * " if needs.chunks }}SCORED{{ takes }}; row++) {
         long banned = 0;
         for (const float *logit = side.logits + row * n; logit < side.logits + (row + 1) * n; logit++)
             if (!(*logit < INFINITY) || (*logit == -INFINITY && ++banned == n)) return false;
     }
     return true;
+}
+
+{% endif %}
+{% if takes and compares %}
+/* The route takes some rows several times. */
+static double worst_take(const float *a, const float *b, long n) {
+    double worst = 0;
+    for (long take = 0, at = 0; take < TAKES; take++, at += n / TAKES) {
+        double size = {{ "kl_divergence" if fault.threshold else "largest_gap" }}(a + at, b + at, n / TAKES);
+        if (size > worst || size != size) worst = size;
+    }
+    return worst;
 }
 
 {% endif %}
@@ -137,7 +150,7 @@ static void pass_result(FILE *file, bool writes, struct result *it) {
     pass(file, writes, it, sizeof *it);
     it->tokens = pass(file, writes, writes ? it->tokens : NULL, it->n_tokens * sizeof *it->tokens);
 {% if keeps_logits %}
-    size_t row = it->n_vocab * sizeof *it->logits;
+    size_t row = it->n_vocab{{ takes }} * sizeof *it->logits;
     it->logits = pass(file, writes, writes ? it->logits : NULL, row * SCORED{{ " * it->n_chunks" if needs.chunks }});
 {% endif %}
 }

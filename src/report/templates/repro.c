@@ -42,7 +42,7 @@ int main(void) {
 {% endif %}
 #include "llama.h"
 
-enum { FAULT = 1, {{ "REFUSED = 3, " if fails }}CANNOT_TELL = 125, MAX_TOKENS = {{ max_tokens }}{{ ", CHUNK = " ~ chunk if decodes }}{{ ", SCORED = CHUNK - 1 - CHUNK / 2" if keeps_logits }} };
+enum { FAULT = 1, {{ "REFUSED = 3, " if fails }}CANNOT_TELL = 125, MAX_TOKENS = {{ max_tokens }}{{ ", CHUNK = " ~ chunk if decodes }}{{ ", SCORED = CHUNK - 1 - CHUNK / 2" if keeps_logits }}{{ ", TAKES = " ~ needs.takes if needs.takes > 1 }} };
 {% for text in texts %}
 {% if text.leads %}
 static const char {{ text.name }}[] = {{ text.literal }};

@@ -40,15 +40,13 @@ impl Finding {
             Site::Verdict(Verdict::Wrong) => title = format!("Logits hold {outcome}"),
             Site::Verdict(_) => return "No fault was seen".into(),
         }
-        let mut with = Vec::new();
+        let (mut after, mut with) = (Vec::new(), Vec::new());
         for condition in &signature.trigger {
             match condition {
                 // Until others are known to pass, the architecture is only where it was found.
                 Condition::Family(_) if !self.fully_shrunk => {}
                 Condition::Family(name) | Condition::UsersModel(name) => title += &format!(" on {name}"),
-                Condition::CacheCall(call) if signature.site != Site::CacheCall(call) => {
-                    title += &format!(" after {call}")
-                }
+                Condition::CacheCall(call) if signature.site != Site::CacheCall(call) => after.push(call.to_string()),
                 Condition::CacheCall(_) => {}
                 Condition::TwoBuilds => title += " between two builds",
                 Condition::Contrast(change) if change.is_empty() && self.two_builds => {}
@@ -62,8 +60,10 @@ impl Finding {
         if matches!(relation, Relation::Future | Relation::Neighbour) && verdict.is_bad_logits() {
             with.push(format!("a change of {relation} tokens"));
         }
-        if let Some(last) = with.pop() {
-            title += &format!(" with {}{}{last}", with.join(", "), if with.is_empty() { "" } else { " and " });
+        for (word, mut items) in [("after", after), ("with", with)] {
+            if let Some(last) = items.pop() {
+                title += &format!(" {word} {}{}{last}", items.join(", "), if items.is_empty() { "" } else { " and " });
+            }
         }
         detail.into_iter().fold(title, |title, detail| format!("{title}: {detail}")).replace(char::is_control, " ")
     }

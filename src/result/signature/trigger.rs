@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::case::{Case, Draw, Knob, Knobs, Model, Relation, Run, Step, rules};
+use crate::case::{Case, Draw, Knob, Knobs, Liberty, Model, Relation, Run, Step, rules};
 use crate::model::{Family, Recipe, WeightType, families};
 
 /// The shrinker gets most faults down to a few tokens.
@@ -23,6 +23,7 @@ pub enum Condition {
     /// `bf16` or `quantized`.
     Cache(&'static str),
     CacheCall(&'static str),
+    Liberty(Liberty),
     /// For a mere difference in bits: what the sides differ in.
     Contrast(String),
     TwoBuilds,
@@ -64,7 +65,11 @@ impl Condition {
             Condition::Weights(_) => on_model(case.recipe()?.with_weights(WeightType::F32)),
             Condition::ModelOption(option) => on_model(case.recipe()?.without(option)),
             Condition::Cache(_) => Some(case.with_knob(Knob::CacheK, None).with_knob(Knob::CacheV, None)),
-            Condition::CacheCall(_) => Some(case.edited(|run| run.route = run.route.reference())),
+            Condition::CacheCall(call) => Some(case.edited(|run| {
+                let route = &run.route;
+                run.route =
+                    if route.is_free_form() { route.without_call(call, run.batching()) } else { route.reference() }
+            })),
             Condition::Setting(knob, _) => Some(case.with_knob(*knob, knob.simplest())),
             Condition::Threads => Some(case.with_knob(Knob::Threads, Some("1")).with_knob(Knob::BatchThreads, None)),
             _ => None,
@@ -123,12 +128,18 @@ fn of_run(run: &Run) -> Vec<Condition> {
         (Condition::Threads, knobs.threads().max(knobs.batch_threads()) > 1),
         (Condition::EarlierRuns, !run.prelude.is_empty()),
         (Condition::SeveralUbatches, splits),
-        (Condition::SeveralSequences, if route.is_plain() { batching.sequences > 1 } else { route.shares_calls() }),
+        (Condition::SeveralSequences, if route.is_plain() { batching.sequences > 1 } else { route.has_company() }),
         (Condition::SeveralChunks, batching.chunks.is_some_and(|chunks| chunks > batching.sequences)),
         (Condition::LongChunk, batching.chunk > FEW_TOKENS),
     ];
     let sizes = sizes.into_iter().filter_map(|(condition, holds)| holds.then_some(condition));
-    knobs.iter().filter_map(of_knob).chain(route.last_cache_call().map(Condition::CacheCall)).chain(sizes).collect()
+    knobs
+        .iter()
+        .filter_map(of_knob)
+        .chain(route.cache_calls().into_iter().map(Condition::CacheCall))
+        .chain(run.liberties().into_iter().map(Condition::Liberty))
+        .chain(sizes)
+        .collect()
 }
 
 /// Bits differ under almost any change, so for rounding the change is what tells one finding from another.
@@ -149,6 +160,7 @@ impl fmt::Display for Condition {
             Condition::ModelOption(option) => f.write_str(&option.replace('_', " ")),
             Condition::Cache(kind) => write!(f, "a {kind} cache"),
             Condition::CacheCall(call) => f.write_str(call),
+            Condition::Liberty(liberty) => liberty.fmt(f),
             Condition::Contrast(change) if change.is_empty() => f.write_str("equal flags"),
             Condition::Contrast(change) => write!(f, "a change of {change}"),
             Condition::TwoBuilds => f.write_str("two builds"),
