@@ -1,6 +1,6 @@
 //! How long a run should take on one ordinary core. It is the same on every machine, so a seeded search can use it.
 
-use super::{Call, ContextCall, Knob, Run, rules};
+use super::{Call, ContextCall, History, Knob, Run, rules};
 use crate::model::ModelFacts;
 
 pub const SECONDS_PER_MULTIPLY: f64 = 1.5e-10;
@@ -9,6 +9,7 @@ const SECONDS_PER_LAYER_PASS: f64 = 4e-5;
 const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
 /// Sparse attention scores every cell with heads of about this width together, and sorts the scores.
 const INDEXER_WIDTH: f64 = 2048.0;
+const SECONDS_PER_PROBABILITY: f64 = 2e-6;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
 pub const DEVICE_SPEEDUP: f64 = 50.0;
 const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 1.5e-4;
@@ -18,7 +19,14 @@ pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
     let (multiplies, layer_passes) = work(run, model, chunks);
     let threads = f64::from(run.side.knobs.threads().max(run.side.knobs.batch_threads()) - 1);
     let per_layer_pass = SECONDS_PER_LAYER_PASS + threads * SECONDS_PER_THREAD_LAYER_PASS;
-    SECONDS_PER_CONTEXT + multiplies * SECONDS_PER_MULTIPLY + layer_passes * per_layer_pass
+    SECONDS_PER_CONTEXT + multiplies * SECONDS_PER_MULTIPLY + layer_passes * per_layer_pass + answering(run, model)
+}
+
+/// A server writes every probability of a scored token as JSON.
+fn answering(run: &Run, model: &ModelFacts) -> f64 {
+    let completions = run.route.history.iter().flat_map(History::completions);
+    let rows = completions.map(|it| it.rows(run.batching())).filter(|rows| rows.iter().any(Option::is_some));
+    rows.flatten().count() as f64 * f64::from(model.vocabulary) * SECONDS_PER_PROBABILITY
 }
 
 /// The same for a build with a device, which pays mostly by the pass unless it leaves attention to the CPU.
@@ -54,6 +62,11 @@ fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
             _ => call.spans().iter().map(|span| span.positions.len()).sum(),
         };
         (calls, decoded) = (calls + usize::from(tokens > 0), decoded + tokens);
+    }
+    for completion in run.route.history.iter().flat_map(History::completions) {
+        // About half of a prompt is in the cache already.
+        let tokens = completion.prompts.iter().map(|prompt| prompt.length() as usize / 2 + completion.predict as usize);
+        (calls, decoded) = (calls + completion.predict as usize, decoded + tokens.sum::<usize>());
     }
     let sequences = (decoded as f64 / f64::from(batching.chunk)).max(1.0);
     let tokens = f64::from(batching.chunk) * chunks as f64 * sequences;

@@ -4,6 +4,7 @@ mod call;
 pub mod cost;
 mod flags;
 mod help;
+mod history;
 mod invocation;
 mod knob;
 mod knob_table;
@@ -32,6 +33,7 @@ use std::path::PathBuf;
 pub use call::{Call, Content, ContextCall, Span, State};
 pub use flags::{Download, ParsedSide};
 pub use help::Help;
+pub use history::{Completion, History, Prompt, Request};
 pub use invocation::{Invocation, is_pasted_program, is_variable_name};
 pub use knob_table::{Conversion, Draw, Kind, Knob, Scope};
 pub use knobs::{Batching, Knobs};
@@ -89,6 +91,15 @@ impl Run {
     /// Sequences in its context.
     pub fn sequences(&self) -> u32 {
         self.route.sequences().unwrap_or(self.batching().sequences)
+    }
+
+    /// Its side as a server takes it, whose `-c` holds all slots.
+    pub fn served_side(&self, history: &History) -> Side {
+        let (mut side, batching) = (self.side.clone(), self.batching());
+        side.knobs.set(Knob::Chunk, history.context(batching));
+        side.knobs.set(Knob::Batch, batching.batch);
+        [Knob::Chunks, Knob::ParseSpecial].into_iter().for_each(|knob| side.knobs.unset(knob));
+        side
     }
 
     /// An empty context for it.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Draft, Relation, Route, Step};
+use super::{Draft, History, Relation, Route, Step};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -10,23 +10,43 @@ pub enum Pattern {
     /// As llama-perplexity does.
     Plain,
     /// Calls of these sizes, round and round.
-    Pieces { sizes: Vec<u32> },
+    Pieces {
+        sizes: Vec<u32>,
+    },
     /// A prompt, then token by token.
-    Stepwise { at: u32 },
+    Stepwise {
+        at: u32,
+    },
     /// Up to `at`, then the rest.
-    Split { at: u32 },
+    Split {
+        at: u32,
+    },
     /// At `at`, `count` draft tokens are decoded and removed again.
-    Redo { at: u32, count: u32 },
+    Redo {
+        at: u32,
+        count: u32,
+    },
     /// At `at`, the sequence is copied, and the copy goes on.
-    Copy { at: u32 },
+    Copy {
+        at: u32,
+    },
     /// At `at`, the state is saved, and restored into another sequence of the cleared memory.
-    Restore { at: u32 },
+    Restore {
+        at: u32,
+    },
     /// Each call holds `beside` tokens of another sequence, then `size` of the chunk.
-    Interleave { size: u32, beside: u32 },
+    Interleave {
+        size: u32,
+        beside: u32,
+    },
     /// Tokens before `at` are decoded `by` positions late, then shifted back.
-    Shift { at: u32, by: u32 },
+    Shift {
+        at: u32,
+        by: u32,
+    },
     /// Any other route.
     Steps(Vec<Step>),
+    Served(History),
 }
 
 impl From<Pattern> for Route {
@@ -52,13 +72,17 @@ impl From<Pattern> for Route {
             }
             Pattern::Shift { at, by } => vec![shift(by), prompt(at), shift(0), rest(0)],
             Pattern::Steps(steps) => steps,
+            Pattern::Served(history) => return Route::served(history),
         };
-        Route { steps }
+        Route::of(steps)
     }
 }
 
 impl From<Route> for Pattern {
     fn from(route: Route) -> Pattern {
+        if let Some(history) = route.history {
+            return Pattern::Served(history);
+        }
         let numbers = route.numbers();
         let mut likely = match numbers[..] {
             [] => vec![Pattern::Plain],
@@ -88,6 +112,7 @@ impl Pattern {
             Pattern::Interleave { .. } => Relation::Interleave,
             Pattern::Shift { .. } => Relation::Shift,
             Pattern::Steps(_) => Relation::Slots,
+            Pattern::Served(_) => Relation::Server,
             Pattern::Plain | Pattern::Split { .. } => return None,
         })
     }

@@ -35,6 +35,8 @@ pub enum Needs {
     Tracing,
     /// Side B takes a route, and side A its reference.
     Routes,
+    /// The same, through llama-server.
+    Server,
 }
 
 /// How many chunks a relation's cases decode together.
@@ -144,6 +146,8 @@ relations! {
     Shift "shift" = route("decode at later positions, then shift back");
     Slots "slots" =
         route("a long route over several sequences, as a server's slots take, against one plain decode").weight(3.0);
+    Server "server" =
+        route("a history of requests to llama-server, against one request alone on a fresh server").needs(Needs::Server);
     Kernels "kernels" =
         relation(Close, &[], "each operation against exact arithmetic, on side B").needs(Tracing).weight(2.0);
 }
@@ -171,7 +175,7 @@ impl Relation {
     }
 
     pub fn is_route(self) -> bool {
-        self.spec().needs == Needs::Routes
+        matches!(self.spec().needs, Needs::Routes | Needs::Server)
     }
 }
 

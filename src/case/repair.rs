@@ -3,7 +3,7 @@
 use super::limits::MAX_STEPS;
 use super::{Batching, Route, Sequences, Step};
 
-/// To remove what is in the way, to switch the mode, and to decode.
+/// To empty a sequence, to switch the mode, and to decode.
 const CLOSING_STEPS: usize = 4;
 
 impl Route {
@@ -11,6 +11,9 @@ impl Route {
     pub fn repaired(&self, batching: Batching) -> Route {
         if self.fits(batching) {
             return self.clone();
+        }
+        if let Some(history) = &self.history {
+            return Route::served(history.repaired(batching));
         }
         let (mut sequences, mut steps) = (Sequences::new(batching, true), Vec::new());
         for step in self.steps.iter().take(MAX_STEPS - CLOSING_STEPS) {
@@ -23,16 +26,19 @@ impl Route {
             // The sequence that was touched last is the likeliest to show a fault.
             let touched = Vec::from_iter(steps.iter().flat_map(Step::sequences).rev());
             let begun = touched.iter().copied().filter(|sequence| sequences.held(*sequence).text > 0);
-            let sequence = begun.chain(touched.iter().copied()).find(goes_on).or(touched.first().copied()).unwrap_or(0);
-            let from = Some(sequences.held(sequence).text.min(untaken));
-            steps.extend((!goes_on(&sequence)).then_some(Step::Remove { sequence, from }));
+            let found = begun.chain(touched.iter().copied()).find(goes_on);
+            let sequence = found.or(touched.last().copied()).unwrap_or(0);
+            steps.extend((!goes_on(&sequence)).then_some(Step::Remove { sequence, from: Some(0) }));
             steps.extend(sequences.switches_for_text().into_iter().chain([Step::decode(sequence, None)]));
         }
-        Route { steps }
+        Route::of(steps)
     }
 
     /// Without the steps that make this call, and those that lead to them or need them.
     pub fn without_call(&self, call: &str, batching: Batching) -> Route {
+        if let Some(history) = &self.history {
+            return Route::served(history.without(call).repaired(batching));
+        }
         let making = self.steps.iter().find(|step| step.cache_call() == Some(call));
         let kept = self.steps.iter().filter_map(|step| match *step {
             _ if making.is_some_and(|making| making.restores(step)) => None,
@@ -41,7 +47,7 @@ impl Route {
             Step::Cut { draft, to } => Some(Step::decode(draft.sequence, Some(to))),
             _ => None,
         });
-        Route { steps: kept.collect() }.repaired(batching)
+        Route::of(kept.collect()).repaired(batching)
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_STEPS;
-use super::{Batching, Call, Draft, Mode, Pattern, Sequences, Step};
+use super::{Batching, Call, Draft, History, Mode, Pattern, Sequences, Step};
 
 /// Its steps are taken for one chunk at a time, on a cleared memory. Without any, chunks are fed as llama-perplexity
 /// feeds them, several at once.
@@ -14,21 +15,49 @@ use super::{Batching, Call, Draft, Mode, Pattern, Sequences, Step};
 #[serde(from = "Pattern", into = "Pattern")]
 pub struct Route {
     pub steps: Vec<Step>,
+    /// In place of steps: the requests that take one chunk through llama-server.
+    pub history: Option<History>,
 }
 
 impl Route {
+    pub fn of(steps: Vec<Step>) -> Route {
+        Route { steps, history: None }
+    }
+
+    pub fn served(history: History) -> Route {
+        Route { steps: Vec::new(), history: Some(history) }
+    }
+
+    /// Its steps, or its requests.
+    pub fn length(&self) -> usize {
+        self.history.as_ref().map_or(self.steps.len(), |history| history.requests.len())
+    }
+
+    pub fn remove(&mut self, range: Range<usize>) {
+        match &mut self.history {
+            Some(history) => drop(history.requests.drain(range)),
+            None => drop(self.steps.drain(range)),
+        }
+    }
+
+    /// Whether tokens are scored after some that they have seen were removed.
+    pub fn cuts_text(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Cut { .. }))
+            || self.history.as_ref().is_some_and(History::may_cut_text)
+    }
+
     pub fn is_plain(&self) -> bool {
-        self.steps.is_empty()
+        self.steps.is_empty() && self.history.is_none()
     }
 
     /// The whole chunk from a later position on, with no call on the cache.
     pub(crate) fn starting_at(position: u32) -> Route {
-        Route { steps: vec![Step::Shift { sequence: 0, to: position }, Step::decode(0, None)] }
+        Route::of(vec![Step::Shift { sequence: 0, to: position }, Step::decode(0, None)])
     }
 
-    /// Whether it is a list of any steps, and none of the few routes that have names.
+    /// Whether it is a list of any steps or requests, and none of the few routes that have names.
     pub fn is_free_form(&self) -> bool {
-        matches!(Pattern::from(self.clone()), Pattern::Steps(_))
+        matches!(Pattern::from(self.clone()), Pattern::Steps(_) | Pattern::Served(_))
     }
 
     /// The furthest that it moves any sequence.
@@ -37,7 +66,7 @@ impl Route {
             Step::Shift { to: distance, .. } | Step::Cut { draft: Draft { tokens: distance, .. }, .. } => *distance,
             _ => 0,
         };
-        self.steps.iter().map(moved).max().unwrap_or(0)
+        self.steps.iter().map(moved).max().unwrap_or(self.cuts_text().into())
     }
 
     pub fn text_mode(&self) -> Mode {
@@ -54,11 +83,14 @@ impl Route {
 
     /// A route that must give the same answer, with no call on the cache. That of a named route decodes the text in
     /// the same calls, unless it is all that the route does.
-    pub fn reference(&self) -> Route {
+    pub fn reference(&self, batching: Batching) -> Route {
+        if self.history.is_some() {
+            return Route::served(History::alone(batching));
+        }
         if self.is_free_form() {
             let mut steps = Mode::default().switches_to(self.text_mode());
             steps.extend((!steps.is_empty()).then(|| Step::decode(0, None)));
-            return Route { steps };
+            return Route::of(steps);
         }
         let mut reached = Some(0);
         let text_alone = |step: &Step| {
@@ -68,16 +100,20 @@ impl Route {
             goes_further.then(|| Step::Decode { sequence: 0, to: *to, calls: calls.clone(), beside: None })
         };
         let steps: Vec<Step> = self.steps.iter().filter_map(text_alone).collect();
-        if steps == self.steps { Route::default() } else { Route { steps } }
+        if steps == self.steps { Route::default() } else { Route::of(steps) }
     }
 
     /// Sequences in the context, or `None` for as many as `-b` and `-c` give.
     pub fn sequences(&self) -> Option<u32> {
-        self.steps.iter().map(|step| step.last_sequence().saturating_add(1)).max()
+        let slots = self.history.as_ref().map(|history| history.slots);
+        self.steps.iter().map(|step| step.last_sequence().saturating_add(1)).max().or(slots)
     }
 
     /// Whether every step is legal, and the whole chunk is decoded.
     pub fn fits(&self, batching: Batching) -> bool {
+        if let Some(history) = &self.history {
+            return history.fits(batching);
+        }
         let mut sequences = Sequences::new(batching, true);
         self.is_plain()
             || (self.steps.len() <= MAX_STEPS
@@ -116,14 +152,18 @@ impl Route {
     /// The calls that a fault on it may need, without those that only lead to another: of a named route, its last.
     pub fn cache_calls(&self) -> BTreeSet<&'static str> {
         match self.is_free_form() {
-            true => self.telling_steps().filter_map(Step::cache_call).collect(),
+            true => self.telling_calls().collect(),
             false => self.last_cache_call().into_iter().collect(),
         }
     }
 
     /// The last such call.
     pub fn last_cache_call(&self) -> Option<&'static str> {
-        self.telling_steps().filter_map(Step::cache_call).last()
+        self.telling_calls().last()
+    }
+
+    fn telling_calls(&self) -> impl Iterator<Item = &'static str> {
+        self.telling_steps().filter_map(Step::cache_call).chain(self.history.iter().flat_map(History::features))
     }
 
     /// Saving only leads to a restore, and emptying a sequence mostly makes room for another call.
@@ -145,6 +185,8 @@ impl Route {
     pub fn resize(&mut self, scaled: impl Fn(u32) -> u32, chunk: u32, batch: u32) {
         let is_free_form = self.is_free_form();
         self.steps.iter_mut().flat_map(Step::lengths_mut).for_each(|number| *number = scaled(*number));
+        let requests = self.history.iter_mut().flat_map(|history| &mut history.requests);
+        requests.flat_map(|request| request.numbers_mut()).for_each(|number| *number = scaled(*number));
         if is_free_form {
             return;
         }
@@ -166,7 +208,8 @@ impl Route {
     }
 
     pub fn numbers_mut(&mut self) -> Vec<&mut u32> {
-        self.steps.iter_mut().flat_map(Step::numbers_mut).collect()
+        let requests = self.history.iter_mut().flat_map(|history| &mut history.requests);
+        self.steps.iter_mut().flat_map(Step::numbers_mut).chain(requests.flat_map(|it| it.numbers_mut())).collect()
     }
 
     pub fn numbers(&self) -> Vec<u32> {
@@ -176,6 +219,9 @@ impl Route {
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(history) = &self.history {
+            return history.fmt(f);
+        }
         match self.is_plain() {
             true => f.write_str("as llama-perplexity feeds it"),
             false => f.write_str(&self.steps.iter().map(Step::to_string).collect::<Vec<_>>().join("; ")),
@@ -186,6 +232,7 @@ impl fmt::Display for Route {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::case::Knobs;
 
     #[test]
     fn a_reference_makes_the_same_calls_of_the_text_and_no_others() {
@@ -199,7 +246,7 @@ mod tests {
             };
             let route = Route::from(pattern);
             assert_eq!(route.rejoins_at(), if wanted == (Pattern::Split { at: 4 }) { 4 } else { 0 });
-            assert_eq!(route.reference(), wanted.into());
+            assert_eq!(route.reference(Knobs::default().batching()), wanted.into());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What llama.cpp refuses, clamps or rounds differently by design, as far as a case's knobs and model tell.
 
-use super::{Case, Expect, Knob, Knobs, Model, Relation, Run, Step};
+use super::{Case, Expect, Knob, Knobs, Model, Relation, Run};
 use crate::model::{ModelFacts, NOT_CAUSAL};
 
 /// Values in a block of each quantized cache type.
@@ -30,7 +30,7 @@ pub fn impossibility(run: &Run, model: &ModelFacts, max_sequences: u32) -> Optio
         Some(format!("-b / -c gives {} sequences, and llama.cpp takes {max_sequences}; lower -b", batching.sequences))
     } else if !run.route.fits(batching) {
         Some(format!("the route ({}) doesn't fit the chunk and batch", run.route))
-    } else if run.route.steps.iter().any(|step| matches!(step, Step::Cut { .. })) && !allows_cuts(run, model) {
+    } else if run.route.cuts_text() && !allows_cuts(run, model) {
         Some("on this model the tokens after a cut have seen those that it removes".into())
     } else if knobs.count(Knob::Snapshots).is_some_and(|snapshots| snapshots > 0 && batching.ubatch <= snapshots + 1) {
         Some("a ubatch must hold more tokens than a recurrent state has snapshots".into())
@@ -156,7 +156,7 @@ pub fn align(case: &mut Case) -> bool {
             case.b.prelude.last_mut().into_iter().for_each(|run| run.side = side.clone());
         }
         Relation::Kernels => case.a = Run { side: case.a.side.clone(), ..case.b.clone() },
-        relation if relation.is_route() => case.a.route = case.b.route.reference(),
+        relation if relation.is_route() => case.a.route = case.b.route.reference(batching),
         _ => {}
     }
     let (a, b) = (&case.a.side.knobs, &case.b.side.knobs);

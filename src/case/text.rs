@@ -9,6 +9,12 @@ use std::sync::Arc;
 pub struct Text(Arc<[u8]>);
 
 impl Text {
+    /// With a letter for each byte that is no printable ASCII.
+    pub fn in_ascii(&self) -> Text {
+        let is_kept = |byte: u8| byte.is_ascii_graphic() || b" \n".contains(&byte);
+        Vec::from_iter(self.iter().map(|&byte| if is_kept(byte) { byte } else { b'a' + byte % 26 })).into()
+    }
+
     /// What `llama-perplexity -f` makes of a file: it drops one trailing LF, and nothing else.
     pub fn from_file_bytes(bytes: &[u8]) -> Text {
         bytes.strip_suffix(b"\n").unwrap_or(bytes).into()

@@ -24,7 +24,7 @@ use crate::search::{self, Catalog, Guidance, Search};
 use crate::store::{self, Corpus, Stored};
 use crate::sys::host;
 use crate::sys::terminal::{self, note};
-use crate::target::Build;
+use crate::target::{Build, EngineChoice};
 use crate::triage::TriageOptions;
 
 pub const DEFAULT_TIME: Duration = Duration::from_secs(60);
@@ -151,10 +151,21 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
         .as_deref()
         .map(|name| Build::open(&sides::expand_home(name), &sides[0].environment(), &setup))
         .transpose()?;
+    let is_served = setup.engine == EngineChoice::Server || arguments.vary == [Relation::Server];
+    if let Some(lacking) = builds.iter().chain(&base).find(|build| is_served && build.server().is_none()) {
+        bad_input!("the build {} has no llama-server; build it, or name a build that has one with --a", lacking.name);
+    }
+    if is_served && !space.relations.iter().any(|relation| matches!(relation, Relation::Given | Relation::Server)) {
+        let obstacle = space.obstacle(Relation::Server).unwrap_or("--vary leaves it out".into());
+        bad_input!("--engine server runs only the relation server, but {obstacle}");
+    }
     if let Some(base) = &base {
         space.add_base(base);
         let doubt = base_warning(&builds[0], base, &sides[0]);
         warnings.extend(doubt.inspect(|warning| note!("warning: {warning}")));
+    }
+    if is_served {
+        space.serve_all();
     }
     if expect.is_some() && sides[0] == sides[1] && models.as_ref().is_none_or(|[a, b]| a == b) {
         note!("the sides are equal, so this checks only that a run repeats");
@@ -168,7 +179,7 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let known = known_findings(&arguments.known)?;
     arguments.summary.as_deref().map(store::prepare_for).transpose()?;
-    let any_relation = expect.is_none() && arguments.vary.is_empty();
+    let any_relation = expect.is_none() && arguments.vary.is_empty() && !is_served;
     let options = TriageOptions {
         base,
         known,
@@ -176,7 +187,7 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
         ..arguments.keep.open(seed, arguments.max_findings as usize, sides.clone())?
     };
     let corpus = arguments.corpus.as_deref().map(Corpus::open).transpose()?;
-    let pasted = suspects.as_ref().filter(|_| arguments.vary.is_empty()).map(|it| it.as_written(&texts));
+    let pasted = suspects.as_ref().filter(|_| arguments.vary.is_empty() && !is_served).map(|it| it.as_written(&texts));
     texts.extend(corpus.as_ref().map(Corpus::texts).transpose()?.unwrap_or_default());
     let facts = models.as_ref().map(|[a, _]| setup.models.facts(a)).transpose()?;
     let jobs = arguments.jobs.unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), max_tokens));

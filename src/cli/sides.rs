@@ -295,6 +295,9 @@ impl SideArguments {
 
     /// The one case that `compare` runs, with llama-perplexity's defaults for all that isn't named.
     pub fn case(&self, text: &Path, setup: &Arc<Setup>) -> Result<(Case, [Arc<Build>; 2])> {
+        if setup.engine == EngineChoice::Server {
+            bad_input!("--engine server needs a history of requests, which only `fuzz` draws");
+        }
         if self.b.is_none() {
             bad_input!("--b is missing: name the side to compare with");
         }

@@ -163,6 +163,13 @@ impl Harness {
         if let Some(objection) = run.in_order().find_map(|run| self.builds[which as usize].objection(&run.side)) {
             return Err(Stop::unsupported(Stage::Load, objection));
         }
+        let build = &self.builds[which as usize];
+        if run.in_order().any(|run| run.route.history.is_some()) && build.server().is_none() {
+            return Err(Stop::unsupported(
+                Stage::Load,
+                format!("the build {} has no llama-server for these requests", build.name),
+            ));
+        }
         if !matches!(run.model, Model::Generated(_)) && self.facts(&run.model)?.bytes > self.memory / 5 * 2 {
             self.engines[1 - which as usize].restart();
         }
@@ -171,7 +178,12 @@ impl Harness {
 
     fn run_anew(&mut self, which: Which, run: &Run, options: RunOptions) -> Result<Result<Kept, Failure>> {
         let recent = &mut self.recent[which as usize];
-        recent.extend(run.in_order().map(|run| Run { prelude: Vec::new(), ..run.clone() }));
+        // A server leaves no past in a worker.
+        recent.extend(
+            run.in_order()
+                .filter(|run| run.route.history.is_none())
+                .map(|run| Run { prelude: Vec::new(), ..run.clone() }),
+        );
         recent.drain(..recent.len().saturating_sub(limits::MAX_PRELUDE_RUNS));
         let scores = Stop::settle(self.engine_for(which, run).and_then(|engine| engine.run(run, &options)))?;
         Ok(match (scores, rules::expected_refusal(run, &self.facts(&run.model)?)) {

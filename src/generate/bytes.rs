@@ -36,6 +36,7 @@ impl Testbed {
             max_sequences: 256,
             routes: true,
             tracing: true,
+            server: true,
             blas: false,
             two_builds: false,
             cores: 2,

@@ -31,6 +31,9 @@ pub fn draw(space: &Space, wanted: Constraints, random: &mut impl Rng) -> Knobs 
     if wanted.relation == Relation::Slots && wanted.stretch.is_none() {
         for_slots(space, wanted.length, &mut knobs, random);
     }
+    if wanted.relation == Relation::Server {
+        for_server(&mut knobs, random);
+    }
     // Only a removal reads them, and the stock tool can't ask for them.
     if !wanted.facts.recurrent || wanted.relation != Relation::Slots {
         knobs.unset(Knob::Snapshots);
@@ -176,6 +179,17 @@ fn for_slots(space: &Space, length: Length, knobs: &mut Knobs, random: &mut impl
     let chunk = space.pin(Knob::Chunk).unwrap_or(chunk);
     knobs.set(Knob::Chunk, chunk);
     knobs.set(Knob::Batch, if batch < drawn { batch } else { chunk * slots });
+    knobs.set(Knob::Chunks, 1);
+}
+
+/// Half have the server's own attention and cache. Its `-b` says nothing of sequences, and holds many prompts.
+fn for_server(knobs: &mut Knobs, random: &mut impl Rng) {
+    let Batching { chunk, batch, .. } = knobs.batching();
+    if random.random_bool(0.5) {
+        knobs.set(Knob::FlashAttention, "on");
+        knobs.set(Knob::UnifiedCache, "on");
+    }
+    knobs.set(Knob::Batch, if batch < chunk { batch.max(SERVER_SLOTS) } else { chunk * SERVER_SLOTS });
     knobs.set(Knob::Chunks, 1);
 }
 

@@ -1,6 +1,7 @@
 //! Draws cases, and changes them into others. Nothing here runs llama.cpp.
 
 mod bytes;
+mod history;
 mod knobs;
 mod numbers;
 mod relations;
@@ -63,6 +64,7 @@ pub fn vary(space: &Space, wanted: Constraints, parent: &Case, random: &mut impl
 /// are some audits.
 fn with_route<'a>(space: &Space, wanted: Constraints<'a>, random: &mut impl Rng) -> Constraints<'a> {
     let route = match wanted.relation {
+        Relation::Given if space.is_all_served() => Some(Relation::Server),
         _ if wanted.length >= Length::Long || wanted.stretch.is_some() => None,
         Relation::Given if !space.routes.is_empty() && random.random_bool(0.5) => {
             space.routes.choose_weighted(random, |route| route.spec().weight.powi(2)).ok().copied()

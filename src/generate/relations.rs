@@ -4,8 +4,8 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::slots::{self, Scene};
-use super::{Constraints, Length, Space, Stretch, knobs, numbers, stretch};
-use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Text, rules};
+use super::{Constraints, Length, Space, Stretch, history, knobs, numbers, stretch};
+use crate::case::{Case, Draw, Knob, MAX_SHIFTED_POSITION, Pattern, Relation, Route, Text, rules};
 
 /// Starts from two equal runs. `None` means that the relation says nothing about this draw.
 pub fn derive(
@@ -102,6 +102,10 @@ pub fn derive(
             let scene = Scene { run: &case.b, slots, model: wanted.facts };
             let parent = parent.map(|parent| &parent.b.route).filter(|route| route.is_free_form());
             case.b.route = slots::draw(&scene, parent, random);
+        }
+        Relation::Server => {
+            let allows_cuts = rules::allows_cuts(&case.b, wanted.facts);
+            case.b.route = Route::served(history::draw(batching, knobs::slots(random), allows_cuts, random));
         }
         Relation::Switch => {
             let free = Vec::from_iter(Knob::switched().filter(|(knob, _)| space.may_vary(*knob)));

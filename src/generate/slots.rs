@@ -120,7 +120,7 @@ pub fn draw(scene: &Scene, parent: Option<&Route>, random: &mut impl Rng) -> Rou
     }
     inherited[ends[1]..].iter().for_each(|step| _ = writer.push(step.clone()));
     writer.grow(true);
-    Route { steps: writer.steps }.repaired(batching)
+    Route::of(writer.steps).repaired(batching)
 }
 
 impl<R: Rng> Writer<'_, R> {

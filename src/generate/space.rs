@@ -19,6 +19,8 @@ pub struct Testbed {
     pub routes: bool,
     /// Whether the nodes of a run can be audited.
     pub tracing: bool,
+    /// Whether both have a llama-server.
+    pub server: bool,
     pub blas: bool,
     pub two_builds: bool,
     pub cores: u32,
@@ -26,6 +28,7 @@ pub struct Testbed {
 
 impl Testbed {
     pub fn of(builds: &[Arc<Build>; 2], cores: u32) -> Testbed {
+        let server = builds.iter().all(|build| build.server().is_some());
         let [a, b] = builds.each_ref().map(|build| build.capabilities());
         let on_both = |name: &String| b.gpus().any(|device| device.name == *name);
         Testbed {
@@ -34,6 +37,7 @@ impl Testbed {
             max_sequences: a.max_sequences.min(b.max_sequences),
             routes: a.routes && b.routes,
             tracing: a.tracing && b.tracing,
+            server,
             blas: a.backends().blas,
             two_builds: !builds[0].is_same(&builds[1]),
             cores,
@@ -112,7 +116,7 @@ impl Space {
             space.offer_relations();
         }
         if space.testbed.two_builds && space.testbed.routes {
-            space.routes = Relation::derived().iter().copied().filter(|relation| relation.is_route()).collect();
+            space.routes = Relation::derived().iter().copied().filter(|it| it.spec().needs == Needs::Routes).collect();
         }
         space
     }
@@ -153,7 +157,12 @@ impl Space {
 
     /// Adds cases that hold side A against the same side on a base.
     pub fn add_base(&mut self, base: &Build) {
-        self.routes = self.relations.iter().copied().filter(|it| it.is_route() && base.capabilities().routes).collect();
+        self.routes = self
+            .relations
+            .iter()
+            .copied()
+            .filter(|it| it.spec().needs == Needs::Routes && base.capabilities().routes)
+            .collect();
         self.relations.push(Relation::Given);
         (self.has_base, self.expect) = (true, Expect::Close);
     }
@@ -204,6 +213,10 @@ impl Space {
                 Needs::Device if !self.has_device() => Some("there is no device".into()),
                 Needs::TwoDevices if self.split_devices().is_none() => Some("there is no second device".into()),
                 Needs::Preludes | Needs::Routes if !self.testbed.routes => Some("the tool engine can't do it".into()),
+                Needs::Server if !self.testbed.server => Some("the build has no llama-server".into()),
+                Needs::Server if self.pin(Knob::Chunks).is_some_and(|chunks| chunks > 1) => {
+                    Some("--chunks is pinned".into())
+                }
                 Needs::Tracing if !self.testbed.tracing => Some("the tool engine can't do it".into()),
                 Needs::Tracing => rules::audit_obstacle(&self.sides[0].knobs),
                 _ => None,
@@ -215,6 +228,7 @@ impl Space {
     pub fn lengths(&self, two_models: bool) -> Vec<Length> {
         // Given sides with one tokenizer can't differ in it, and a failure that they share is no finding.
         let tests_tokenizer = match self.relations[0] {
+            _ if self.is_all_served() => false,
             Relation::Given => self.testbed.two_builds || two_models,
             first => first == Relation::Repeat,
         };
@@ -223,7 +237,20 @@ impl Space {
             (_, Some(chunk)) => Length::of_chunk(chunk) == *length,
             (_, None) => length.range().0 <= self.max_chunk,
         };
-        Length::ALL.into_iter().filter(is_possible).collect()
+        let lengths = Vec::from_iter(Length::ALL.into_iter().filter(is_possible));
+        // Starting a server costs more than a tiny case saves.
+        lengths[usize::from(self.is_all_served() && lengths.starts_with(&[Length::Tiny, Length::Short]))..].to_vec()
+    }
+
+    /// Whether every case goes through llama-server.
+    pub fn is_all_served(&self) -> bool {
+        self.routes == [Relation::Server]
+    }
+
+    /// Leaves only the cases that do.
+    pub fn serve_all(&mut self) {
+        self.relations.retain(|relation| matches!(relation, Relation::Given | Relation::Server));
+        self.routes = vec![Relation::Server];
     }
 
     /// A side with its pins, and the drawn value of every free knob.

@@ -20,17 +20,21 @@ pub enum Stretch {
     Threads,
     /// More tokens than 16 bits can count.
     Far,
+    /// Two llama-servers, which take long to start.
+    Server,
 }
 
 impl Stretch {
-    pub const ALL: [Stretch; 3] = [Stretch::Large, Stretch::Threads, Stretch::Far];
+    pub const ALL: [Stretch; 4] = [Stretch::Large, Stretch::Threads, Stretch::Far, Stretch::Server];
 
     pub fn name(self) -> &'static str {
-        ["large", "many threads", "far"][self as usize]
+        ["large", "many threads", "far", "server"][self as usize]
     }
 
     pub fn is_possible(self, space: &Space, generates_models: bool) -> bool {
         match self {
+            _ if space.is_all_served() => false,
+            Stretch::Server => space.relations.contains(&Relation::Server),
             Stretch::Large => generates_models && space.max_chunk >= REAL_UBATCHES[0],
             Stretch::Threads => space.is_free(Knob::Threads),
             Stretch::Far => space.far_tokens > FIRST_LIMIT && space.is_free(Knob::Chunk) && space.is_free(Knob::Batch),
@@ -48,6 +52,7 @@ pub fn apply(stretch: Stretch, space: &Space, wanted: Constraints, knobs: &mut K
     let has_several = together == Together::Several || (together == Together::Any && random.random_ratio(1, 3));
     let real_ubatch = REAL_UBATCHES.choose(random).copied().unwrap_or_default();
     let (chunk, sequences, ubatch) = match stretch {
+        Stretch::Server => return,
         Stretch::Large => {
             // Threads share out tiles only where there are several.
             if wanted.relation == Relation::Kernels && random.random_ratio(1, 3) {

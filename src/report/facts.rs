@@ -385,6 +385,10 @@ fn without_the_model(subject: &Subject) -> Option<String> {
 fn stock_summary(stock: &Stock) -> String {
     let case = if stock.subject.variant == Variant::Amplified { " on the amplified case" } else { "" };
     match (&stock.obstacle, stock.exit_code) {
+        (_, Some(1)) if stock.subject.is_served() => format!("Stock llama-server shows this fault{case}."),
+        _ if stock.subject.is_served() => {
+            "repro.sh sends these requests to stock llama-server; it has not shown the fault yet.".into()
+        }
         (Some(obstacle), _) => format!("Stock llama-perplexity cannot show this fault: {obstacle}. Use repro.c."),
         (None, Some(1)) => format!("Stock llama-perplexity shows this fault{case}."),
         (None, Some(0)) => format!("Stock llama-perplexity was run{case}, and did not show this fault. Use repro.c."),

@@ -12,6 +12,7 @@ mod operation;
 mod page;
 mod program;
 mod script;
+mod served;
 mod settings;
 mod subject;
 #[cfg(test)]
@@ -36,12 +37,12 @@ pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<
         ("issue.md", render(if facts.is_rounding() { "rounding.md" } else { "issue.md" }, escape::for_readers(&facts))),
         ("report.html", page::render(finding, &facts)),
     ];
-    let has_program = !operation::is_the_fault(finding);
+    let has_program = !operation::is_the_fault(finding) && !stock.subject.is_served();
     let program = has_program.then(|| program::render(finding, &Subject::lead(finding, Reproducer::Program)));
     files.splice(1..1, program.map(|program| ("repro.c", program)));
     let twin_stock = Subject::twin(finding, Reproducer::Script).map(|twin| script::Stock::new(twin, None));
     files.extend(twin_stock.map(|stock| ("twin-repro.sh", script::render(finding, &stock))));
-    let twin = Subject::twin(finding, Reproducer::Program);
+    let twin = Subject::twin(finding, Reproducer::Program).filter(|twin| !twin.is_served());
     files.extend(twin.map(|twin| ("twin-repro.c", program::render(finding, &twin))));
     files.extend(stock_output.map(|output| ("stock-output.txt", escape::readable(output.trim_end()) + "\n")));
     files
@@ -90,7 +91,7 @@ fn render(name: &str, context: impl Serialize) -> String {
     templates.set_keep_trailing_newline(true);
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     escape::add_filters(&mut templates);
-    for (name, source) in templates!("repro.sh" "repro.c" "repro-decode.c" "repro-verdict.c" "operation.c" "issue.md"
+    for (name, source) in templates!("repro.sh" "repro-server.sh" "repro.c" "repro-decode.c" "repro-verdict.c" "operation.c" "issue.md"
             "rounding.md" "parts.md" "layout.html" "report.html" "index.html" "summary.md")
     {
         templates.add_template(name, source).expect("the embedded templates parse");

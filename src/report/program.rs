@@ -19,6 +19,9 @@ const MAX_LEADING_TEXT: usize = 88;
 
 /// The commands that compile and run it.
 pub fn commands(finding: &Finding, subject: &Subject) -> Vec<String> {
+    if subject.is_served() {
+        return Vec::new();
+    }
     let name = |(_, files): &(&Model, &RunFiles)| files.model.clone().unwrap_or("MODEL.gguf".into());
     let models = models(&subject.evidence.case, &subject.names).iter().map(name).collect::<Vec<_>>().join(" ");
     let compile = |output: &str, prefix: &str| {

@@ -41,6 +41,9 @@ impl<'a> Stock<'a> {
         [0, 1].map(|index| {
             let (run, names) = self.run(index);
             let model = super::model_name(&run.model, names);
+            if run.route.history.is_some() {
+                return super::served::command(run, &model);
+            }
             let files = ["llama-perplexity", "-m", &model, "-f", &names.text].map(String::from);
             let knobs = run.side.knobs.iter().filter(|(knob, _)| !knob.is_switch());
             let flags = knobs.flat_map(|(knob, value)| Knobs::words(knob, value)).chain(run.side.unknown.clone());
@@ -58,7 +61,9 @@ impl<'a> Stock<'a> {
 fn obstacle(evidence: &Evidence) -> Option<String> {
     let case = &evidence.case;
     let threshold = Fault::of(evidence).threshold;
-    if evidence.comparison.wrong_node().is_some() {
+    if case.b.route.history.is_some() {
+        None
+    } else if evidence.comparison.wrong_node().is_some() {
         Some("the fault is in one operation, and the logits need not give it away".into())
     } else if case.relation == Relation::Kernels && !evidence.comparison.a.is_faulty() {
         Some("side B computes one node at a time, and the tool can't".into())
@@ -97,6 +102,9 @@ struct ScriptSide {
 
 pub fn render(finding: &Finding, stock: &Stock) -> String {
     let subject = &stock.subject;
+    if subject.is_served() {
+        return super::served::render(finding, subject);
+    }
     let (case, fault) = (&subject.evidence.case, visible_fault(subject.evidence));
     let stand_in = subject.stand_in.as_ref().map(|(twin, file)| {
         let fault = visible_fault(twin);
@@ -149,18 +157,18 @@ pub fn inherited_switches() -> Vec<&'static str> {
     Knob::ALL.iter().filter(is_inherited).map(|knob| knob.spelling()).collect()
 }
 
-fn assignments(run: &Run) -> Vec<String> {
+pub(super) fn assignments(run: &Run) -> Vec<String> {
     run.side.environment().iter().map(|(name, value)| format!("{name}={}", shell(value))).collect()
 }
 
 /// In an array, shellcheck takes a bare comma or equals sign for a slip.
-fn array_item(word: &str) -> String {
+pub(super) fn array_item(word: &str) -> String {
     let quoted = shell(word);
     if quoted == word && word.contains([',', '=']) { format!("'{word}'") } else { quoted }
 }
 
 /// Every setting as flags, and apart from those the defaults that older builds have no flag for.
-fn spelled_out(run: &Run, symptom: Symptom) -> (Vec<String>, Vec<String>) {
+pub(super) fn spelled_out(run: &Run, symptom: Symptom) -> (Vec<String>, Vec<String>) {
     let knobs = &run.side.knobs;
     let knobs = knobs.clone().with(Knob::Threads, knobs.threads()).with(Knob::BatchThreads, knobs.batch_threads());
     let (mut flags, mut defaults) = (Vec::new(), Vec::new());
@@ -172,7 +180,7 @@ fn spelled_out(run: &Run, symptom: Symptom) -> (Vec<String>, Vec<String>) {
             Knob::Chunks if symptom == Symptom::Tokens => {}
             // Older builds take one item a flag.
             Knob::OverrideKv => flags.extend(value.split(',').flat_map(|item| Knobs::words(knob, item))),
-            Knob::CpuExpertLayers if is_default => {}
+            Knob::CpuExpertLayers | Knob::Snapshots if is_default => {}
             _ if is_default && matches!(knob.spec().kind, Kind::Toggle { .. }) => {
                 defaults.extend(Knobs::words(knob, value));
             }

@@ -44,6 +44,11 @@ impl<'a> Subject<'a> {
             .then(|| Subject::new(finding, "twin-repro", smallest(finding, reproducer)))
     }
 
+    /// Such a case has a script alone.
+    pub fn is_served(&self) -> bool {
+        self.evidence.case.b.route.history.is_some()
+    }
+
     fn new(finding: &'a Finding, stem: &'static str, variant: Variant) -> Subject<'a> {
         let evidence = variant.of(finding).unwrap_or(&finding.minimal);
         Subject { stem, variant, evidence, names: file_names(finding, variant), stand_in: None, has_twin_files: false }

@@ -27,6 +27,8 @@ const MAX_OVERRUN: f64 = 8.0;
 const AUDITED_CASE_RATIO: f64 = 2.0;
 /// Beside a large node's own work, its samples are few.
 const AUDITED_LARGE_CASE_RATIO: f64 = 1.25;
+/// For the two of a case to start.
+const SERVERS_SECONDS: f64 = 0.2;
 /// How much of its worth a new feature keeps after each visit.
 const WORTH_KEPT: f64 = 0.4;
 
@@ -63,7 +65,9 @@ impl Budget {
             (Relation::Kernels, _) => AUDITED_CASE_RATIO,
             _ => 1.0,
         };
-        runs.sum::<f64>() * auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
+        // Where every case starts servers, that tells none of them apart.
+        let starting = if *stretch == Some(Stretch::Server) { SERVERS_SECONDS } else { 0.0 };
+        starting + runs.sum::<f64>() * auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
     }
 
     /// The length whose share of the time would be least overdrawn by one more case. `next_long` is the estimate of

@@ -305,7 +305,10 @@ impl<'a> Scheduler<'a> {
         let relations = &space.relations[..space.relations.len() - usize::from(space.has_base)];
         let broad = BROAD_RELATIONS.into_iter().filter(|(it, _)| length > Length::Tiny && relations.contains(it));
         let broad = Vec::from_iter(broad.map(|(it, share)| (it, share * self.promise(Some(it), &facts.architecture))));
-        match parent.map(|parent| parent.relation).filter(|relation| relations.contains(relation)) {
+        match parent
+            .map(|parent| parent.relation)
+            .filter(|relation| relations.contains(relation) && *relation != Relation::Server)
+        {
             _ if is_shared_with_base && (length == Length::HugeText || self.random.random_bool(AGAINST_BASE)) => {
                 Relation::Given
             }
@@ -322,6 +325,10 @@ impl<'a> Scheduler<'a> {
     }
 
     fn appeal(&self, relation: Relation, facts: &ModelFacts) -> f64 {
+        // Among other relations, it has a stretch's share of the time.
+        if relation == Relation::Server && !self.search.space.is_all_served() {
+            return 0.0;
+        }
         let is_tried = self.visits.contains_key(&relation_feature(relation, facts));
         let weight = match (self.uses(Guidance::Novelty), is_tried) {
             (true, false) => relation.spec().weight.powi(2),

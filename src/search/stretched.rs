@@ -37,6 +37,8 @@ impl Scheduler<'_> {
             let (purpose, length) = match stretch {
                 Stretch::Large => (Purpose::RealProportions(self.budget.parameters_for(most_seconds)), Length::Medium),
                 Stretch::Threads => (Purpose::ManyThreads, Length::Tiny),
+                Stretch::Server if self.random.random_ratio(3, 4) => (Purpose::LongCase, Length::Short),
+                Stretch::Server => (Purpose::LongCase, Length::Medium),
                 Stretch::Far => (Purpose::LongCase, Length::Long),
             };
             // Costly knobs are no reason to pass a model over.
@@ -48,6 +50,7 @@ impl Scheduler<'_> {
             let facts = models.facts(&pair[0])?;
             let relation = match stretch {
                 Stretch::Threads if offers(Relation::Threads) => Relation::Threads,
+                Stretch::Server => Relation::Server,
                 _ if is_audit => Relation::Kernels,
                 _ => self.next_relation(length, &facts, None),
             };

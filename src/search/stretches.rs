@@ -4,9 +4,9 @@ use super::scheduler::Candidate;
 use crate::generate::Stretch;
 
 /// For each stretch: its share of the time, and the fewest cases that the share is to pay for.
-const SHARES: [(f64, f64); 3] = [(0.12, 16.0), (0.08, 24.0), (0.06, 1.5)];
+const SHARES: [(f64, f64); 4] = [(0.12, 16.0), (0.08, 24.0), (0.06, 1.5), (0.1, 16.0)];
 /// A long campaign is better off with more cases than with slower ones.
-const MOST_SECONDS: [f64; 3] = [20.0, 5.0, 300.0];
+const MOST_SECONDS: [f64; 4] = [20.0, 5.0, 300.0, 60.0];
 /// The cheapest cases find the most at first.
 const HEAD_START_SECONDS: f64 = 4.0;
 /// Until this many have run, the pace of a very slow device is far from known, and one stretch could take all the time.
@@ -32,7 +32,7 @@ impl Account {
 #[derive(Default)]
 pub struct Stretches {
     possible: Vec<Stretch>,
-    accounts: [Account; 3],
+    accounts: [Account; 4],
     /// All of the job's searching so far.
     total: f64,
     cases: u32,

@@ -55,12 +55,15 @@ impl<'a> TextWriter<'a> {
                 false => self.texts.huge(&text, &vocabulary, random),
             };
         }
-        let mut run = Run { text, ..candidate.case.a.clone() };
+        // A server holds back a token that ends inside a character, and a grammar can't force an empty one.
+        let is_served = candidate.case.b.route.history.is_some();
+        let usable = |text: Text| if is_served { text.in_ascii() } else { text };
+        let mut run = Run { text: usable(text), ..candidate.case.a.clone() };
         for _ in 0..MAX_DOUBLINGS {
             match harness.tokenize(&run)? {
                 Ok(made) if made.len() < tokens => {
                     let more = self.texts.compose(run.text.len().max(bytes), &vocabulary, random);
-                    run.text = [&run.text[..], &more].concat().into();
+                    run.text = usable([&run.text[..], &more].concat().into());
                     continue;
                 }
                 Ok(made) => {

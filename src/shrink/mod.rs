@@ -1,5 +1,6 @@
 //! Makes a case smaller for as long as its fault shows. It does no I/O: an [`Oracle`] runs the candidates.
 
+mod history;
 mod knobs;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod made_up;
@@ -81,6 +82,7 @@ pub fn shrink(case: Case, rate: Rate, hit: Hit, oracle: &mut dyn Oracle) -> Resu
         tokens::fewer_sequences,
         knobs::simpler_model,
         knobs::simpler_knobs,
+        history::simpler_requests,
         route::simpler_steps,
         knobs::plainer_relation,
         text::cut_tails,

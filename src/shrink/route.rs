@@ -7,7 +7,7 @@ use crate::case::{Case, Draft, Outputs, Part, Pattern, Relation, Route, Run, Ste
 use crate::error::Result;
 
 /// Two builds take one route. On one build, side A's follows from side B's.
-fn with_route(case: &Case, route: Route) -> Case {
+pub fn with_route(case: &Case, route: Route) -> Case {
     let of_a = if case.a.route == case.b.route { &route } else { &case.a.route };
     Case { a: Run { route: of_a.clone(), ..case.a.clone() }, b: Run { route, ..case.b.clone() }, ..case.clone() }
 }
@@ -33,7 +33,8 @@ pub fn fewer_calls(shrinker: &mut Shrinker) -> Result<()> {
         }
     };
     shrinker.attempt(with_steps(&shrinker.best, |steps| steps.iter_mut().for_each(on_host)))?;
-    let calls = Vec::from_iter(BTreeSet::from_iter(shrinker.best.b.route.steps.iter().filter_map(Step::cache_call)));
+    let route = &shrinker.best.b.route;
+    let calls = Vec::from_iter(&route.cache_calls() | &route.steps.iter().filter_map(Step::cache_call).collect());
     if !shrinker.attempt(without(&shrinker.best, &calls))? {
         calls.iter().try_for_each(|call| shrinker.attempt(without(&shrinker.best, &[call])).map(drop))?;
     }
@@ -44,14 +45,16 @@ pub fn fewer_steps(shrinker: &mut Shrinker) -> Result<()> {
     if !shrinker.best.b.route.is_free_form() {
         return Ok(());
     }
-    let count = |shrinker: &Shrinker| shrinker.best.b.route.steps.len();
+    let count = |shrinker: &Shrinker| shrinker.best.b.route.length();
     let mut length = count(shrinker).div_ceil(2);
     while length > 0 {
         // From the end, since no step needs a later one.
         let mut end = count(shrinker);
         while end > 0 {
             let start = end.saturating_sub(length);
-            shrinker.attempt(with_steps(&shrinker.best, |steps| drop(steps.drain(start..end))))?;
+            let mut route = shrinker.best.b.route.clone();
+            route.remove(start..end);
+            shrinker.attempt(with_route(&shrinker.best, route.repaired(shrinker.best.b.batching())))?;
             end = start.min(count(shrinker));
         }
         length = (length / 2).min(count(shrinker));
@@ -139,11 +142,12 @@ pub fn simpler_steps(shrinker: &mut Shrinker) -> Result<()> {
 fn as_named(shrinker: &mut Shrinker) -> Result<()> {
     let best = shrinker.best.clone();
     let (chunk, calls) = (best.chunk_tokens(), best.b.route.cache_calls());
-    if !best.b.route.is_free_form() {
+    if !best.b.route.is_free_form() || best.b.route.history.is_some() {
         return Ok(());
     }
     for at in BTreeSet::from([1, chunk / 2, chunk - 2]) {
-        let (count, by) = (1, best.b.route.latest_start().max(1));
+        let drafts = best.b.route.steps.iter().map(|step| if let Step::Draft(draft) = step { draft.tokens } else { 1 });
+        let (count, by) = (drafts.max().unwrap_or(1), best.b.route.latest_start().max(1));
         let (size, beside) = (at, 1);
         for pattern in [
             Pattern::Stepwise { at },

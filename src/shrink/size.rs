@@ -1,6 +1,6 @@
 //! What "smaller" means.
 
-use crate::case::{Case, Kind, Knob, Knobs, Model, Outputs, Route, Run, Step};
+use crate::case::{Case, Kind, Knob, Knobs, Model, Outputs, Request, Route, Run, Step};
 use crate::model::families;
 
 /// Ordered by its fields, first to last. Each step of the shrinker lowers it, so shrinking ends.
@@ -63,7 +63,10 @@ fn bulk(route: &Route) -> (usize, usize) {
         Step::Checkpoint { on_device: true, .. } => 3,
         _ => 2,
     };
-    let steps = route.steps.iter().map(of_step).sum::<usize>() + route.sequences().unwrap_or(0) as usize;
+    let of_request = |request: &Request| 2 + request.completion().map_or(0, |it| it.simpler().len());
+    let requests = route.history.iter().flat_map(|history| &history.requests).map(of_request);
+    let steps =
+        route.steps.iter().map(of_step).chain(requests).sum::<usize>() + route.sequences().unwrap_or(0) as usize;
     if route.is_free_form() { (route.cache_calls().len(), steps) } else { (0, 0) }
 }
 

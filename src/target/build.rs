@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::library::{self, Library};
-use super::locate::Stamp;
+use super::locate::{Parts, Stamp};
+use super::server::{Server, WithServer};
 use super::tool::Tool;
 use super::{Capabilities, Engine, EngineChoice, Setup, Target, locate, switches};
 use crate::case::{Knob, Side};
@@ -19,6 +20,7 @@ pub struct Build {
     target: Arc<dyn Target>,
     /// Its libllama and its llama-perplexity.
     files: [Option<PathBuf>; 2],
+    server: Option<Arc<Server>>,
     setup: Arc<Setup>,
     info: OnceLock<BuildInfo>,
 }
@@ -32,13 +34,15 @@ impl Build {
         files: [Option<PathBuf>; 2],
         setup: &Arc<Setup>,
     ) -> Arc<Build> {
-        Arc::new(Build {
-            name: name.to_owned(),
-            target: Arc::new(target),
-            files,
-            setup: setup.clone(),
-            info: OnceLock::new(),
-        })
+        let (name, target, setup) = (name.to_owned(), Arc::new(target), setup.clone());
+        Arc::new(Build { name, target, files, server: None, setup, info: OnceLock::new() })
+    }
+
+    fn of_parts(name: &str, target: impl Target + 'static, parts: &Parts, setup: &Arc<Setup>) -> Arc<Build> {
+        let is_wanted = matches!(setup.engine, EngineChoice::Auto | EngineChoice::Server);
+        let server = parts.server.as_ref().filter(|_| is_wanted).map(|it| Arc::new(Server::new(it, parts, setup)));
+        let (name, target, files) = (name.to_owned(), Arc::new(target), [parts.library.clone(), parts.tool.clone()]);
+        Arc::new(Build { name, target, files, server, setup: setup.clone(), info: OnceLock::new() })
     }
 
     /// `environment` is the side's, since variables can change which devices a build has.
@@ -52,13 +56,12 @@ impl Build {
             return Ok(Build::new(name, Library::builtin(environment, setup)?, [None, None], setup));
         }
         let parts = locate::locate(name)?;
-        let files = [parts.library.clone(), parts.tool.clone()];
         let obstacle = match (setup.engine, &parts.library, &parts.headers) {
             (EngineChoice::Tool, ..) => None,
             (_, Some(llama), Ok(headers)) => match library::compile_adapter(headers, &setup.cache)? {
                 Ok(adapter) => {
                     let library = Library::open(name, &parts, llama, adapter, environment, setup)?;
-                    return Ok(Build::new(name, library, files, setup));
+                    return Ok(Build::of_parts(name, library, &parts, setup));
                 }
                 Err(cause) => Some(cause),
             },
@@ -80,13 +83,22 @@ impl Build {
                 let tool = Tool::open(name, program, &parts, environment, setup)?;
                 obstacle.inspect(|cause| note!("the library engine can't use {name}: {cause}"));
                 Tool::say_what_it_lacks();
-                Ok(Build::new(name, tool, files, setup))
+                Ok(Build::of_parts(name, tool, &parts, setup))
             }
         }
     }
 
     pub fn engine(&self) -> Box<dyn Engine> {
-        self.target.clone().engine()
+        let engine = self.target.clone().engine();
+        match self.server.clone() {
+            Some(server) => Box::new(WithServer::new(engine, server, self.capabilities().has_gpu())),
+            None => engine,
+        }
+    }
+
+    /// The build's own llama-server, unless `--engine` rules it out.
+    pub fn server(&self) -> Option<&Path> {
+        self.server.as_ref().map(|server| server.program.as_path())
     }
 
     pub fn capabilities(&self) -> &Capabilities {

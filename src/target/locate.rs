@@ -27,6 +27,7 @@ pub struct Parts {
     /// Folders with the build's shared libraries, backends included.
     pub library_folders: Vec<PathBuf>,
     pub tool: Option<PathBuf>,
+    pub server: Option<PathBuf>,
     /// Include folders, or why there are none to trust.
     pub headers: Result<Vec<PathBuf>, String>,
     /// The CMake build folder or prefix.
@@ -68,6 +69,7 @@ pub fn locate(build: &str) -> Result<Parts> {
 
     let named_tool = (path.is_file() && name.starts_with("llama-perplexity")).then_some(path);
     let tool = named_tool.or_else(|| find(&["llama-perplexity"]));
+    let server = find(&["llama-server"]);
     let library = find(libraries::LLAMA_NAMES);
     if library.is_none() && tool.is_none() {
         bad_input!(
@@ -79,7 +81,7 @@ pub fn locate(build: &str) -> Result<Parts> {
     let library_folders =
         places.into_iter().filter(|place| entries(place).any(|entry| libraries::is_of_llama_cpp(&entry))).collect();
     let headers = library.as_deref().map_or(Err("it has no shared libllama".into()), find_headers);
-    Ok(Parts { library, library_folders, tool, headers, root })
+    Ok(Parts { library, library_folders, tool, server, headers, root })
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -22,6 +22,8 @@ pub enum EngineChoice {
     Library,
     /// Run the build's llama-perplexity, and read its output
     Tool,
+    /// Send histories of requests to the build's llama-server, and run nothing else
+    Server,
 }
 
 pub struct Setup {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Hit, Triage};
-use crate::case::{Case, Expect, Pattern, Relation, Run, rules};
+use crate::case::{Case, Expect, Knob, Pattern, Relation, Run, rules};
 use crate::compare::Mode;
 use crate::error::Result;
 use crate::explain;
@@ -26,6 +26,9 @@ impl Triage<'_> {
         let fails_alone = comparison.a.failure.is_some() && rules::broken_rule(&Case::repeating(&case.a)).is_none();
         if fails_alone && case.relation != Relation::Given && rules::broken_rule(case).is_some() {
             return Ok(Hit { case: Case::repeating(&case.a), ..hit });
+        }
+        if let Some(mended) = self.within_the_rules(&hit)? {
+            return self.blame(mended);
         }
         let is_against_base = self.shared.options.base.is_some() && !self.harness.is_on(&self.shared.builds);
         let is_lacking = comparison.a.failure.as_ref().is_some_and(Failure::is_lack_of_support);
@@ -53,6 +56,19 @@ impl Triage<'_> {
         let rate = self.harness.confirm(case, Some(comparison))?.rate;
         let own = if rate.is_flaky() { self.disagreement(&hit, rate.repeats(RISK))? } else { None };
         Ok(own.unwrap_or(hit))
+    }
+
+    /// Wrong logits that stay once the caches' types break no rule are not the missing refusal's fault.
+    fn within_the_rules(&mut self, hit: &Hit) -> Result<Option<Hit>> {
+        let case = hit.case.with_knob(Knob::CacheK, None).with_knob(Knob::CacheV, None);
+        if hit.comparison.verdict != Verdict::Wrong
+            || rules::broken_rule(&hit.case).is_none()
+            || rules::broken_rule(&case).is_some()
+        {
+            return Ok(None);
+        }
+        let comparison = self.harness.compare(&case, Mode::FreshContext)?;
+        Ok((comparison.verdict == Verdict::Wrong).then(|| Hit { case, comparison, ..hit.clone() }))
     }
 
     /// A wrong node needs no second side, whose difference a smaller case would lose in the noise.
@@ -114,7 +130,10 @@ fn self_checks(run: &Run) -> Vec<Case> {
     let against = |a, b: &Run, relation| Case { a, b: b.clone(), relation, expect: Expect::Close };
     let mut checks = vec![Case::repeating(run)];
     let relation = Pattern::from(run.route.clone()).relation();
-    checks.extend(relation.map(|relation| against(Run { route: run.route.reference(), ..run.clone() }, run, relation)));
+    checks.extend(
+        relation
+            .map(|relation| against(Run { route: run.route.reference(run.batching()), ..run.clone() }, run, relation)),
+    );
     let batching = run.batching();
     let ubatches = [Some(batching.chunk), (batching.tokens() <= MAX_STEPWISE_TOKENS).then_some(1)];
     checks.extend(

@@ -127,7 +127,7 @@ fn the_second_half_of_each_whole_chunk_is_scored_after_a_bos() {
 
 fn assert_gives_the_plain_answer(route: &Route) {
     assert!(route.fits(batching(4)), "{route}");
-    let reference = if route.is_free_form() { route.reference() } else { Route::default() };
+    let reference = if route.is_free_form() { route.reference(batching(9)) } else { Route::default() };
     for refuses in [false, true] {
         let mut echo = Echo { refuses, ..Echo::default() };
         assert_eq!(rows(&mut echo, 4, route), rows(&mut Echo::default(), 9, &reference), "{route}");
@@ -179,7 +179,7 @@ proptest! {
 
     #[test]
     fn any_steps_once_repaired_give_the_plain_answer_and_survive_their_json(steps in proptest::collection::vec(any_step(), 0..60)) {
-        let route = Route { steps }.repaired(batching(4));
+        let route = Route::of(steps).repaired(batching(4));
         assert_gives_the_plain_answer(&route);
         prop_assert_eq!(serde_json::from_value::<Route>(serde_json::to_value(&route).unwrap()).unwrap(), route);
     }

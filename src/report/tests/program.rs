@@ -14,7 +14,7 @@ pub fn simple_findings() -> Vec<Finding> {
             .chain([failing(FailureKind::Crash, Stage::Decode), failing(FailureKind::Hang, Stage::Decode)])
         {
             let case = &mut each.minimal.case;
-            (case.a.route, case.b) = (b.route.reference(), b.clone());
+            (case.a.route, case.b) = (b.route.reference(b.batching()), b.clone());
             case.relation = if b.route.is_plain() { Relation::Given } else { Relation::Redo };
             all.push(each);
         }
@@ -46,7 +46,7 @@ fn no_line_is_wider_than_120_columns() {
 fn only_what_one_side_does_alone_is_under_its_name() {
     let redo = Run { route: Pattern::Redo { at: 5, count: 1 }.into(), ..run("-t 1") };
     let mut finding = finding(Verdict::Wrong, Expect::Close, redo.clone());
-    finding.minimal.case.a.route = redo.route.reference();
+    finding.minimal.case.a.route = redo.route.reference(redo.batching());
     let source = file(&finding, None, "repro.c");
     let start = "    decode(0, 5, 0, TEXT);\n    if (side == 'b') {\n        decode(5, 6, 0, DRAFT);\n        \
                  bool removed = llama_memory_seq_rm(memory, 0, 5, -1);\n";

@@ -67,8 +67,11 @@ impl Condition {
             Condition::Cache(_) => Some(case.with_knob(Knob::CacheK, None).with_knob(Knob::CacheV, None)),
             Condition::CacheCall(call) => Some(case.edited(|run| {
                 let route = &run.route;
-                run.route =
-                    if route.is_free_form() { route.without_call(call, run.batching()) } else { route.reference() }
+                run.route = if route.is_free_form() {
+                    route.without_call(call, run.batching())
+                } else {
+                    route.reference(run.batching())
+                }
             })),
             Condition::Setting(knob, _) => Some(case.with_knob(*knob, knob.simplest())),
             Condition::Threads => Some(case.with_knob(Knob::Threads, Some("1")).with_knob(Knob::BatchThreads, None)),

@@ -47,8 +47,9 @@ fn a_refusal_above_4750_tokens_is_shrunk_to_4751() {
 
 #[test]
 fn a_fault_in_a_step_is_shrunk_to_the_smallest_route_that_has_it() {
-    let drafts_two = |step: &Step| matches!(step, Step::Draft(draft) if draft.tokens >= 2);
-    let ended = Campaign::new(move |request| wrong_when(request.run.route.steps.iter().any(drafts_two))).run();
+    let undoes_two =
+        |pair: &[Step]| matches!(pair, [Step::Draft(draft), Step::Remove { from: None, .. }] if draft.tokens >= 2);
+    let ended = Campaign::new(move |request| wrong_when(request.run.route.steps.windows(2).any(undoes_two))).run();
     assert_eq!(ended.only_finding().minimal.case.b.route, Pattern::Redo { at: 1, count: 2 }.into());
 }
 

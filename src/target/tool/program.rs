@@ -9,7 +9,7 @@ use super::engine::ToolEngine;
 use super::output;
 use super::process::{Ended, Process};
 use super::tokens::TokenCache;
-use crate::case::{Help, Kind, Knob, Side};
+use crate::case::{Help, Knob, Side};
 use crate::error::{Result, bad_input};
 use crate::result::{BuildInfo, Device, Stop};
 use crate::sys::terminal::note;
@@ -17,14 +17,11 @@ use crate::sys::{Child, Ending, host, libraries};
 use crate::target::locate::{Parts, Stamp};
 use crate::target::switches;
 use crate::target::watch::Watch;
-use crate::target::{Capabilities, Engine, Setup, Target, process};
+use crate::target::{Capabilities, Engine, Setup, Target, process, spelling};
 
 /// The tool doesn't tell its limit. An older build with a lower one refuses by rule, and that run is skipped.
 const MAX_SEQUENCES: u32 = 256;
 pub const SAVE_FLAG: &str = "--kl-divergence-base";
-/// Passed where a build has them. It would otherwise fit settings to free memory, or stamp its log with the time.
-const STEADYING: &[&[&str]] =
-    &[&["-fit", "off"], &["--no-warmup"], &["--no-escape"], &["--no-log-prefix"], &["--no-log-timestamps"]];
 
 pub struct Tool {
     name: String,
@@ -97,7 +94,7 @@ impl Tool {
             devices = output::devices(&tool.ask("--list-devices", environment)?.log);
         }
         devices.push(cpu);
-        let flags = Knob::ALL.iter().copied().filter(|knob| tool.has(*knob));
+        let flags = Knob::ALL.iter().copied().filter(|knob| spelling::has(&tool.help, *knob));
         let knobs = flags.chain(switches::knobs(&devices, &tool.capabilities.variables)).collect();
         let other_flags = Some(tool.help.flags().cloned().collect());
         tool.capabilities = Capabilities { knobs, other_flags, devices, ..tool.capabilities };
@@ -128,14 +125,6 @@ impl Tool {
         self.help.of(flag).is_some()
     }
 
-    fn has(&self, knob: Knob) -> bool {
-        self.spelling(knob.spec().flags).is_some() || (knob == Knob::NoMmap && self.takes("--load-mode"))
-    }
-
-    fn spelling<'a>(&self, spellings: &[&'a str]) -> Option<&'a str> {
-        spellings.iter().copied().find(|flag| self.takes(flag))
-    }
-
     fn command(&self, program: &Path, environment: &BTreeMap<String, String>) -> Result<Command> {
         self.parts.require_unchanged(&self.name, &self.stamp)?;
         let mut command = Command::new(program);
@@ -150,7 +139,7 @@ impl Tool {
     /// llama-perplexity on a side, reading the text byte for byte from its input.
     pub(super) fn perplexity(&self, model: &Path, side: &Side, verbose: bool) -> Result<Command> {
         let mut command = self.command(&self.program, &side.environment())?;
-        command.arg("-m").arg(model).args(["-bf", Child::INPUT]).args(self.words(side));
+        command.arg("-m").arg(model).args(["-bf", Child::INPUT]).args(spelling::words(&self.help, side));
         command.args(verbose.then_some("-v"));
         Ok(command)
     }
@@ -164,33 +153,6 @@ impl Tool {
         let mut command = self.command(&program, &side.environment())?;
         command.arg("-m").arg(model).args(["--stdin", "--ids", "--no-escape", "--no-parse-special", "--log-disable"]);
         Ok(Some(command))
-    }
-
-    /// Defaults are spelled out too, since a configuration file can change them.
-    fn words(&self, side: &Side) -> Vec<String> {
-        let mut knobs = side.knobs.clone();
-        knobs.set(Knob::BatchThreads, knobs.batch_threads());
-        knobs.set(Knob::Threads, knobs.threads());
-        let steadying = STEADYING.iter().filter(|words| self.takes(words[0])).flat_map(|words| words.iter().copied());
-        let settings = Knob::ALL.iter().filter_map(|&knob| self.spell(knob, knobs.get(knob)?)).flatten();
-        steadying.chain(settings).map(String::from).chain(side.unknown.iter().cloned()).collect()
-    }
-
-    /// `None` where this build has no way to say it.
-    fn spell<'a>(&self, knob: Knob, value: &'a str) -> Option<Vec<&'a str>> {
-        let Some(flag) = self.spelling(knob.spec().flags) else {
-            return (knob == Knob::NoMmap && value == "on").then(|| vec!["--load-mode", "none"]);
-        };
-        let placeholder = &self.help.of(flag)?.placeholder;
-        match knob.spec().kind {
-            Kind::Toggle { off } if value == "off" => Some(vec![self.spelling(off)?]),
-            Kind::Toggle { .. } => Some(vec![flag]),
-            _ if knob == Knob::FlashAttention && placeholder.is_empty() => (value == "on").then(|| vec![flag]),
-            Kind::List { accumulates: true } if !placeholder.contains("...") => {
-                Some(value.split(',').flat_map(|item| [flag, item]).collect())
-            }
-            _ => Some(vec![flag, value]),
-        }
     }
 }
 
