@@ -9,7 +9,7 @@ const SECONDS_PER_LAYER_PASS: f64 = 4e-5;
 const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
 /// Sparse attention scores every cell with heads of about this width together, and sorts the scores.
 const INDEXER_WIDTH: f64 = 2048.0;
-const SECONDS_PER_PROBABILITY: f64 = 2e-6;
+const SECONDS_PER_PROBABILITY: f64 = 5e-6;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
 pub const DEVICE_SPEEDUP: f64 = 50.0;
 const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 1.5e-4;

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::Batching;
 use super::limits::MAX_STEPS;
 
+/// Only the last positions of a chunk are scored, since each costs the server a vocabulary's worth of JSON.
+const MOST_ROWS: u32 = 24;
 const MAX_SLOTS: u32 = 64;
 const MAX_PROMPTS: usize = 64;
 
@@ -101,7 +103,7 @@ impl Completion {
         let rows = answers.flat_map(|prompt| {
             let is_text = move |index: u32| prompt.draft == 0 && (index == 0 || prompt.end() == self.prompts[0].end());
             let scored = (0..self.predict).map(move |index| is_text(index).then(|| prompt.end() - 1 + index));
-            scored.map(move |position| position.filter(|position| *position >= batching.first_scored()))
+            scored.map(move |position| position.filter(|position| *position >= History::first_scored(batching)))
         });
         rows.collect()
     }
@@ -172,6 +174,10 @@ impl Request {
 impl History {
     pub const ANY_REQUEST: &str = "a request to llama-server";
 
+    pub fn first_scored(batching: Batching) -> u32 {
+        batching.first_scored().max((batching.chunk - 1).saturating_sub(MOST_ROWS))
+    }
+
     /// One request that gives every row.
     pub fn alone(batching: Batching) -> History {
         History { slots: 1, requests: Vec::new() }.repaired(batching)
@@ -209,7 +215,7 @@ impl History {
         let answered =
             self.requests.iter().filter(|it| matches!(it, Request::Complete(_))).filter_map(Request::completion);
         let taken = BTreeSet::from_iter(answered.flat_map(|completion| completion.rows(batching)).flatten());
-        (batching.first_scored()..batching.chunk - 1).find(|position| !taken.contains(position))
+        (History::first_scored(batching)..batching.chunk - 1).find(|position| !taken.contains(position))
     }
 
     fn is_legal(&self, index: usize, chunk: u32) -> bool {

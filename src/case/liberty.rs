@@ -14,6 +14,7 @@ pub enum Liberty {
     /// A recurrent state's snapshots are asked to go back to before its last decode.
     DeepRollback,
     DeviceCheckpoint,
+    Keep,
 }
 
 /// Follows a route's steps, and notes its liberties.
@@ -45,6 +46,7 @@ impl Liberties {
             }
             Abort { .. } if self.snapshots > 0 => Some(Liberty::DeepRollback),
             Checkpoint { on_device: true, .. } => Some(Liberty::DeviceCheckpoint),
+            Keep { .. } => Some(Liberty::Keep),
             _ => None,
         });
         let last_decode = calls.iter().rfind(|call| matches!(call, Call::Decode(_)));
@@ -68,6 +70,7 @@ impl fmt::Display for Liberty {
             Liberty::PendingCopy => "a copy still pending",
             Liberty::DeepRollback => "a rollback past the last decode",
             Liberty::DeviceCheckpoint => "a checkpoint on the device",
+            Liberty::Keep => "one sequence kept",
         })
     }
 }

@@ -113,6 +113,18 @@ impl Run {
         context.liberties().clone()
     }
 
+    /// Its route without the steps that take this liberty.
+    pub fn route_without(&self, liberty: Liberty) -> Route {
+        let mut context = self.context();
+        let is_kept = |step: &&Step| {
+            let mut after = context.clone();
+            let is_kept = after.apply(step).is_some() && !after.liberties().contains(&liberty);
+            context = if is_kept { after } else { context.clone() };
+            is_kept
+        };
+        Route::of(self.route.steps.iter().filter(is_kept).cloned().collect()).repaired(self.batching())
+    }
+
     /// Its prelude, then itself.
     pub fn in_order(&self) -> impl Iterator<Item = &Run> {
         self.prelude.iter().chain([self])

@@ -8,7 +8,7 @@ use crate::case::{Batching, Completion, History, Prompt, Request};
 
 const MOST_REQUESTS: u32 = 40;
 /// Tokens that one history's answers may hold, beyond the rows of the chunk. Each is a vocabulary's worth of JSON.
-const MOST_ANSWERED: u32 = 200;
+const MOST_ANSWERED: u32 = 100;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Move {
@@ -37,17 +37,17 @@ const MOVES: [(Move, u32); 9] = [
 ];
 
 /// `allows_cuts` says that the text itself may be put together by `n_cache_reuse`.
-pub fn draw(batching: Batching, slots: u32, allows_cuts: bool, random: &mut impl Rng) -> History {
-    let (chunk, half) = (batching.chunk, batching.first_scored());
+pub fn draw<R: Rng>(batching: Batching, slots: u32, allows_cuts: bool, random: &mut R) -> History {
+    let (chunk, first_row) = (batching.chunk, History::first_scored(batching));
     let moves =
         Vec::from_iter(MOVES.iter().filter(|(_, percent)| random.random_ratio(*percent, 100)).map(|(it, _)| *it));
     let mut requests = Vec::new();
-    let mut last = Completion::new(Prompt::of_text(half), 1);
+    let mut last = Completion::new(Prompt::of_text(first_row), 1);
     let mut answered = 0;
     for _ in 0..numbers::spread(3, MOST_REQUESTS, random) {
-        let scored = |random: &mut _| Prompt::of_text(within(half + 1, chunk - 1, random));
-        let foreign = |random: &mut _| {
-            let text = numbers::boundary(1, chunk - 2, random);
+        let scored = |random: &mut R| Prompt::of_text(within(first_row + 1, chunk - 1, random));
+        let foreign = |random: &mut R| {
+            let text = if random.random_ratio(1, 3) { 1 } else { within(1, chunk - 2, random) };
             Prompt { text, draft: numbers::boundary(1, chunk - 1 - text, random), resumed: 0 }
         };
         let predict = if random.random_ratio(1, 3) { 1 } else { numbers::spread(1, 12, random) };
@@ -56,6 +56,7 @@ pub fn draw(batching: Batching, slots: u32, allows_cuts: bool, random: &mut impl
         let mut next = match moves.choose(random).copied().unwrap_or(Move::GoOn) {
             Move::GoOn if end < chunk => asking(Prompt::of_text(end + numbers::boundary(1, chunk - end, random) - 1)),
             Move::Repeat => last.clone(),
+            Move::Edit if random.random_ratio(1, 3) => asking(Prompt::of_text(within(1, chunk - 1, random))),
             Move::GoOn | Move::Edit => asking(scored(random)),
             Move::OtherUser => asking(foreign(random)),
             Move::Parallel => {
@@ -71,14 +72,16 @@ pub fn draw(batching: Batching, slots: u32, allows_cuts: bool, random: &mut impl
             }
             // The same tail comes twice, and the second time there is less before it.
             Move::Reuse => {
-                let (text, kept) = if allows_cuts { (numbers::boundary(1, half, random), 0) } else { (1, 1) };
+                let (text, kept) = if allows_cuts { (numbers::boundary(1, chunk / 2, random), 0) } else { (1, 1) };
                 let draft = kept + numbers::boundary(1, (chunk - text) / 3, random);
                 let resumed = chunk.saturating_sub(text + draft + 2 + predict).max(1);
                 let resumed = within(resumed.div_ceil(2), resumed, random);
                 let first = Completion::new(Prompt { text, draft, resumed }, 1);
                 requests.push(Request::Complete(Completion { slot: Some(slot), ..first }));
                 let reuse = numbers::spread(1, resumed, random);
-                Completion { reuse, slot: Some(slot), ..asking(Prompt { text, draft: kept, resumed: resumed + 1 }) }
+                let resumed =
+                    if allows_cuts { (resumed + 1).max(scored(random).text.saturating_sub(text)) } else { resumed + 1 };
+                Completion { reuse, slot: Some(slot), ..asking(Prompt { text, draft: kept, resumed }) }
             }
             Move::Cancel => {
                 requests.push(Request::Cancel(Completion::new(

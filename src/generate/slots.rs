@@ -53,7 +53,7 @@ const EVENTS: [(Event, u32, u32); 15] = [
     (Event::Swap, 30, 3),
     (Event::Reload, 12, 2),
     (Event::Checkpoint, 30, 4),
-    (Event::Keep, 4, 1),
+    (Event::Keep, 25, 1),
     (Event::Abort, 12, 2),
     (Event::Overfill, 10, 1),
     (Event::Embed, 10, 2),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Scores;
 use super::noise::Level;
+use super::scores::UNNAMED;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
@@ -30,7 +31,9 @@ impl fmt::Display for Position {
 
 /// The scored rows that should have seen the same tokens in both runs.
 pub fn comparable_rows(a: &Scores, b: &Scores) -> Vec<usize> {
-    (0..a.rows.len().min(b.rows.len())).filter(|row| a.names[*row] == b.names[*row]).collect()
+    (0..a.rows.len().min(b.rows.len()))
+        .filter(|row| a.names[*row] == b.names[*row] && a.names[*row] != UNNAMED)
+        .collect()
 }
 
 /// One compared row.

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::Logits;
 use crate::case::{Batching, Run, row_names};
 
+/// The name of a row that is compared with none.
+pub(super) const UNNAMED: u64 = 0;
+
 /// The tokens of a whole text.
 pub type Tokens = Arc<[i32]>;
 
@@ -122,6 +125,14 @@ impl Scores {
             audit: None,
             printed: None,
         }
+    }
+
+    /// For one chunk, whose earlier rows were not asked for. Those get no name, and leave its perplexity as it is.
+    pub fn set_last_rows(&mut self, last: Vec<RowScore>) {
+        let nll = last.iter().map(|row| row.nll).sum::<f64>() / last.len() as f64;
+        let earlier = self.names.len() - last.len();
+        self.names[..earlier].fill(UNNAMED);
+        self.rows = [vec![RowScore { nll, finite: true, ..RowScore::default() }; earlier], last].concat();
     }
 
     fn chunks(&self) -> impl Iterator<Item = &[RowScore]> {

@@ -27,12 +27,9 @@ pub fn fewer_calls(shrinker: &mut Shrinker) -> Result<()> {
         let route = calls.iter().fold(case.b.route.clone(), |route, call| route.without_call(call, case.b.batching()));
         with_route(case, route)
     };
-    let on_host = |step: &mut Step| {
-        if let Step::Checkpoint { on_device, .. } = step {
-            *on_device = false;
-        }
-    };
-    shrinker.attempt(with_steps(&shrinker.best, |steps| steps.iter_mut().for_each(on_host)))?;
+    for liberty in shrinker.best.b.liberties() {
+        shrinker.attempt(with_route(&shrinker.best, shrinker.best.b.route_without(liberty)))?;
+    }
     let route = &shrinker.best.b.route;
     let calls = Vec::from_iter(&route.cache_calls() | &route.steps.iter().filter_map(Step::cache_call).collect());
     if !shrinker.attempt(without(&shrinker.best, &calls))? {

@@ -109,6 +109,13 @@ impl Triage<'_> {
         if likeness == Likeness::Similar && known.outliers().is_some_and(|it| suspect.conditions.contains(it)) {
             return Ok(true);
         }
+        for liberty in known.liberties().filter(|it| suspect.conditions.contains(it)) {
+            if let Some(without) = liberty.removed_from(suspect.case())
+                && !self.shows(&without, suspect)?
+            {
+                return Ok(true);
+            }
+        }
         if bug.is_accepted && !known.is_exact {
             // Nothing says what an unshrunk finding needs, and to accept another bug in its name would be a false clean.
             let settings = |case: &Case| Case {

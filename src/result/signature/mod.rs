@@ -114,6 +114,7 @@ impl Signature {
         match self.site.likeness(&other.site) {
             Likeness::Same => Match::Certain,
             _ if self.is_out_of_reach_of(other) => Match::No,
+            _ if are_exact && self.liberties().any(|it| other.trigger.contains(it)) => Match::Likely,
             Likeness::Similar if are_exact && have_one_trigger && are_sizes_nested => Match::Certain,
             Likeness::Vague if are_exact && have_one_trigger && agree_in(Role::Size) => Match::Certain,
             Likeness::Similar | Likeness::Vague if !are_exact && self.outline() == other.outline() => Match::Likely,
@@ -164,6 +165,11 @@ impl Signature {
     fn differs_only_in_family(&self, other: &Signature) -> bool {
         let is_loose = |it: &Condition| matches!(it, Condition::Family(_)) || it.role() == Role::Size;
         self.trigger.symmetric_difference(&other.trigger).all(is_loose)
+    }
+
+    /// What goes wrong after one of these depends on the calls that follow, so each has many symptoms.
+    pub fn liberties(&self) -> impl Iterator<Item = &Condition> {
+        self.trigger.iter().filter(|it| matches!(it, Condition::Liberty(_)))
     }
 
     /// Which token meets an outlier is chance, so any other condition of such a fault may be there by luck.

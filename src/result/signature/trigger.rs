@@ -73,6 +73,7 @@ impl Condition {
                     route.reference(run.batching())
                 }
             })),
+            Condition::Liberty(liberty) => Some(case.edited(|run| run.route = run.route_without(*liberty))),
             Condition::Setting(knob, _) => Some(case.with_knob(*knob, knob.simplest())),
             Condition::Threads => Some(case.with_knob(Knob::Threads, Some("1")).with_knob(Knob::BatchThreads, None)),
             _ => None,

@@ -141,7 +141,8 @@ impl WithServer {
                 }
             }
         }
-        (scores.vocabulary, scores.rows) = (vocabulary, rows.into_iter().flatten().collect());
+        scores.vocabulary = vocabulary;
+        scores.set_last_rows(rows.into_iter().flatten().collect());
         Ok(())
     }
 }
