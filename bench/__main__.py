@@ -35,6 +35,11 @@ def main() -> int:
     command.add_argument("--real", type=int, default=200, help="comparisons on SmolLM2 Q4_K_M")
     command.add_argument("--seed", type=int, default=1)
     command.add_argument("--planted", metavar="FAULT", help="run on a fault of tests/planted, which must fail")
+    command = commands.add_parser("routes", help="false alarms on long routes, and through llama-server")
+    command.add_argument("--routes", type=int, default=20_000, help="on the built-in llama.cpp")
+    command.add_argument("--histories", type=int, default=2_000, help="of requests to build 9222's server")
+    command.add_argument("--seed", type=int, default=1)
+    command.add_argument("--max-tokens", type=int)
     command = commands.add_parser("audits", help="the audit's false alarms, coverage and cost")
     command.add_argument("--side", default="builtin", help="a healthy build, with any flags")
     command.add_argument("--seconds", type=int, default=60, help="of search on generated models")
@@ -65,6 +70,8 @@ def main() -> int:
             return recall.measure(recall.Options(**vars(given)))
         case "alarms":
             return alarms.count(given.generated, given.real, given.seed, given.planted)
+        case "routes":
+            return alarms.count_routes(given.routes, given.histories, given.seed, given.max_tokens)
         case "audits":
             return audits.measure(given.side, given.seconds, given.seed, given.only)
         case "coverage":

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from .common import REPOSITORY, Json, Word, children, heading, megabytes, planted, pplfuzz, result, row, smollm2, start
+from .common import REPOSITORY, Json, Word, build, children, heading, megabytes, planted, pplfuzz, result, row, smollm2, start
 
 KNOWN: list[Word] = ["--known", REPOSITORY / "corpora/regressions"]
 
@@ -56,6 +56,23 @@ def count(generated: int, real: int, seed: int, fault: str | None) -> int:
             summary = pplfuzz("fuzz", *model, "--runs", runs, "--out", folder, "--log", log, *common)
             others += judge(title, summary, log)
     return int(others > 0)
+
+
+def count_routes(routes: int, histories: int, seed: int, max_tokens: int | None) -> int:
+    """Build 9222's server has bugs of its own, so its findings are listed to be read, and don't fail this."""
+    folder = Path(tempfile.mkdtemp(prefix="pplfuzz-alarms-"))
+    common: list[Word] = [*KNOWN, "--seed", seed, "--json", *(["--max-tokens", max_tokens] if max_tokens else [])]
+    others = {}
+    kinds: list[tuple[str, int, list[Word]]] = [
+        ("Long routes", routes, ["--vary", "slots"]),
+        ("Histories", histories, ["--a", build(9222), "--engine", "server"]),
+    ]
+    for title, runs, words in kinds:
+        if runs:
+            log = folder / f"{title}.jsonl"
+            summary = pplfuzz("fuzz", *words, "--runs", runs, "--out", folder, "--log", log, *common)
+            others[title] = judge(title, summary, log)
+    return int(others.get("Long routes", 0) > 0)
 
 
 def soak(minutes: int, jobs: int) -> int:

@@ -1,5 +1,6 @@
 """How soon an unaided search finds real bugs and planted faults. Only here and in the tests are they known."""
 
+import json
 import statistics
 import tempfile
 from pathlib import Path
@@ -40,7 +41,8 @@ def has_several_groups(stored: Json) -> bool:
 
 def removes_one_token(stored: Json) -> bool:
     route = stored["minimal"]["case"]["b"].get("route")
-    return bool(wrong_on(stored)) and isinstance(route, dict) and route.get("redo", {}).get("count") == 1
+    is_it = isinstance(route, dict) and (route.get("redo", {}).get("count") == 1 or '"remove"' in json.dumps(route))
+    return bool(wrong_on(stored)) and is_it
 
 
 def is_qwen3next(stored: Json) -> bool:

@@ -35,6 +35,8 @@ class Bug:
     must_recur: bool = False
     # Regular expressions that the title of the finished finding must match.
     title: list[str] = field(default_factory=list)
+    # The longest route that it may have then.
+    most_steps: int | None = None
 
     def sides(self) -> list[Word]:
         if len(self.bad) == 1:
@@ -94,11 +96,21 @@ def shrinks_to_the_bug(bug: Bug, folder: Path, work: Path) -> bool:
     return all(word in printed for word in bug.words) and any(map(bug.is_shown_by, shrunk))
 
 
-def has_its_title(bug: Bug, folder: Path, work: Path) -> bool:
+def steps(folder: Path) -> int:
+    """No route with a name has more than five."""
+    route = json.loads((folder / "finding.json").read_text())["minimal"]["case"]["b"]["route"]
+    return 1 if route == "plain" else len(route["steps"]) if "steps" in route else 5
+
+
+def is_finished_well(bug: Bug, folder: Path, work: Path) -> bool:
     findings = pplfuzz("shrink", folder, *on(bug.bad), "--out", work / "titled", "--json")["findings"]
-    titles = [finding.get("title", "") for finding in findings]
-    sys.stderr.write(f"{bug.name} is titled {titles}\n")
-    return any(all(re.search(pattern, title) for pattern in bug.title) for title in titles)
+    shrunk = [(finding.get("title", ""), Path(finding["path"])) for finding in findings]
+    sys.stderr.write(f"{bug.name} is titled {[f'{title} ({steps(path)} steps at most)' for title, path in shrunk]}\n")
+    return any(
+        all(re.search(pattern, title) for pattern in bug.title)
+        and (bug.most_steps is None or (steps(path) <= bug.most_steps and bug.is_shown_by(path)))
+        for title, path in shrunk
+    )
 
 
 def hunt(bug: Bug, seed: int, limit: int, options: list[Word], shrink: bool) -> float | None:
@@ -107,7 +119,7 @@ def hunt(bug: Bug, seed: int, limit: int, options: list[Word], shrink: bool) -> 
         found = search(bug, seed, limit, options, Path(work))
         seconds: float = json.loads((found / "finding.json").read_text())["origin"]["seconds"] if found else limit + 1
         counts = found and seconds <= limit and (not shrink or shrinks_to_the_bug(bug, found, Path(work)))
-        counts = found and counts and (not bug.title or has_its_title(bug, found, Path(work)))
+        counts = found and counts and (not (bug.title or bug.most_steps) or is_finished_well(bug, found, Path(work)))
     outcome = f"{seconds:.1f} s" if counts else "missed" if seconds > limit else "shrank to something else"
     # One write, since hunts may end together.
     sys.stderr.write(" ".join(map(str, [bug.name, *options, f"seed {seed}: {outcome}\n"])))

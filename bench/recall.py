@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .bugs import Times, hits, summary
@@ -74,7 +74,8 @@ def as_bug(plant: Plant, on: Path, off: Path) -> Bug:
     # Releases before `--base` can only compare the two builds.
     has_base = plant.needs_second_build and "--base" in start("fuzz", "--help").communicate()[0]
     bad = [on, off] if plant.needs_second_build and not has_base else [on]
-    return Bug(plant.name, bad, [off], lambda _: True, [], has_base=has_base, must_recur=True, title=plant.title)
+    bug = Bug(plant.name, bad, [off], lambda _: True, [], has_base=has_base, must_recur=True, title=plant.title)
+    return replace(bug, most_steps=plant.most_steps)
 
 
 def report(table: Table, found: dict[str, Times]) -> bool:

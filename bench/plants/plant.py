@@ -20,3 +20,5 @@ class Plant:
     needs_second_build: bool = False
     # Regular expressions that the finished finding's title must match.
     title: list[str] = field(default_factory=list)
+    # The longest route that its finding may have once it is shrunk.
+    most_steps: int | None = None

@@ -74,6 +74,7 @@ PLANTS = [
         ],
         triggers=[Probe("shift 2 split", "llama")],
         near_misses=[Probe("shift 1 split", "llama"), Probe("shift 2 unified", "llama")],
+        most_steps=8,
     ),
     Plant(
         "window-tail",
@@ -100,6 +101,7 @@ PLANTS = [
             Compare("gemma3 window=256", "-c 800 -b 800 -ub 64 --chunks 1 -fa on -kvu"),
             Compare("gemma3 window=256", "-c 256 -b 512 -ub 64 --chunks 2 -fa on -kvu"),
         ],
+        most_steps=8,
     ),
     Plant(
         "expert-fixup",

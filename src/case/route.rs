@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_STEPS;
-use super::{Batching, Call, Draft, History, Mode, Pattern, Sequences, Step};
+use super::{Batching, Call, Draft, History, Mode, Pattern, Relation, Sequences, Step};
 
 /// Its steps are taken for one chunk at a time, on a cleared memory. Without any, chunks are fed as llama-perplexity
 /// feeds them, several at once.
@@ -155,6 +155,19 @@ impl Route {
             true => self.telling_calls().collect(),
             false => self.last_cache_call().into_iter().collect(),
         }
+    }
+
+    /// The relations of the named routes that make such calls as it does.
+    pub fn kindred_relations(&self) -> BTreeSet<Relation> {
+        let of_steps = self.telling_steps().filter_map(|step| match step {
+            Step::Shift { .. } | Step::Cut { .. } => Some(Relation::Shift),
+            Step::Copy { .. } => Some(Relation::Copy),
+            Step::Restore { .. } | Step::Rollback { .. } => Some(Relation::Restore),
+            Step::Remove { from, .. } if *from != Some(0) => Some(Relation::Redo),
+            _ => None,
+        });
+        let completions = self.history.iter().flat_map(History::completions);
+        of_steps.chain(completions.filter(|it| it.reuse > 0).map(|_| Relation::Shift)).collect()
     }
 
     /// The last such call.

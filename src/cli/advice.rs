@@ -1,5 +1,7 @@
 //! What a finding means for a pasted command: the flags to change.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use crate::case::{Draw, Knob, Knobs, ParsedSide, Relation, Run, Side, quote};
@@ -76,7 +78,11 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
     let sides = faulty_and_healthy(finding);
     let faulty = sides.map_or(&case.b, |[faulty, _]| faulty);
     let is_chosen = |relation| command.routes.values().any(|relations| relations.contains(&relation));
-    if faulty.route.latest_start() > 0 && !is_chosen(Relation::Shift) {
+    if let Some(liberty) = faulty.liberties().first() {
+        return Err(format!("the fault needs {liberty}, which llama.cpp's own programs avoid"));
+    }
+    let relations = &faulty.route.kindred_relations() | &BTreeSet::from([case.relation]);
+    if relations.contains(&Relation::Shift) && !is_chosen(Relation::Shift) {
         return Err("the fault needs a shift of the cache, as --context-shift and --cache-reuse make".into());
     }
     let needs_slots = faulty.route.sequences().unwrap_or(faulty.batching().busy_sequences()) > 1;
@@ -96,7 +102,9 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
     let cures = finding.explanation.cures().into_iter().filter_map(turn_of);
     turns.extend(cures.map(|(knob, cure)| (knob, value(&case.a, knob), cure)));
     // A server can't turn special tokens off, and its `-b` says nothing of sequences.
-    turns.retain(|(knob, ..)| *knob != Knob::ParseSpecial && !(*knob == Knob::Batch && needs_slots));
+    turns.retain(|(knob, ..)| {
+        !matches!(knob, Knob::ParseSpecial | Knob::Snapshots) && !(*knob == Knob::Batch && needs_slots)
+    });
     // The smallest case's sizes say little about those of a real prompt.
     let is_spared = |(knob, _, healthy): &&(Knob, _, Option<String>)| {
         knob.spec().draw != Draw::Batching && written.get(*knob) == healthy.as_deref()
@@ -112,9 +120,11 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
         let evidence = format!("the smallest case goes wrong with {faulty}, and not with {healthy}");
         Change { flag: knob.spelling().into(), evidence }
     }));
-    let choosers = command.routes.iter().filter(|(_, relations)| relations.contains(&case.relation));
-    let evidence = format!("it leads to such calls: {}", case.relation.help());
-    changes.splice(0..0, choosers.map(|(flag, _)| Change { flag: flag.clone(), evidence: evidence.clone() }));
+    let choosers = command.routes.iter().filter_map(|(flag, chosen)| {
+        let relation = chosen.iter().find(|relation| relations.contains(relation))?;
+        Some(Change { flag: flag.clone(), evidence: format!("it leads to such calls: {}", relation.help()) })
+    });
+    changes.splice(0..0, choosers);
     let evidence = "the result depends on it, but nothing says which value is right";
     let unsettled = differences.iter().filter(|_| sides.is_none());
     changes.splice(0..0, unsettled.map(|knob| Change { flag: knob.spelling().into(), evidence: evidence.into() }));

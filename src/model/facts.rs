@@ -54,6 +54,11 @@ impl ModelFacts {
         kinds(self).into_iter().zip(kinds(other)).any(|(ours, theirs)| ours && !theirs)
     }
 
+    /// Whether it keeps more than a plain cache of every token's keys and values.
+    pub fn has_own_kind_of_memory(&self) -> bool {
+        self.has_memory_beyond(&ModelFacts::default()) || self.sparse_cells > 0
+    }
+
     pub fn read(path: &Path) -> Result<Self, ModelError> {
         Header::read(path).map(|header| Self::of(&header))
     }

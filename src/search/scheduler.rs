@@ -41,6 +41,9 @@ const OVERDUE_RELATION: f64 = 8.0;
 const AGAINST_BASE: f64 = 1.0 / 3.0;
 /// Longer cases are too few to vary one thing at a time, so these shares of them go to the relations that vary many.
 const BROAD_RELATIONS: [(Relation, f64); 2] = [(Relation::Slots, 0.25), (Relation::Plainest, 0.4)];
+/// Length tests the memory more than the layers, and most families share the plain cache. So this share of their
+/// longer cases goes to another model.
+const PLAIN_MEMORY_REDRAWN: f64 = 0.65;
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
@@ -186,6 +189,11 @@ impl<'a> Scheduler<'a> {
                 choice = self.next_model_choice(models, length, keeps_model)?;
             }
             let Some(ModelChoice { pair, facts, parent, is_for_audits }) = &choice else { break };
+            let is_redrawn =
+                !keeps_model && !is_for_audits && attempt < ATTEMPTS / 2 && !facts.has_own_kind_of_memory();
+            if is_redrawn && self.random.random_bool(PLAIN_MEMORY_REDRAWN) {
+                continue;
+            }
             let relation = match is_for_audits {
                 true => Relation::Kernels,
                 false => self.next_relation(length, facts, parent.as_ref().filter(|_| attempt < ATTEMPTS / 2)),

@@ -12,5 +12,6 @@ mod kernels;
 mod models;
 mod reports;
 mod search;
+mod server;
 mod stock;
 mod symptom;

@@ -46,6 +46,18 @@ fn a_refusal_above_4750_tokens_is_shrunk_to_4751() {
 }
 
 #[test]
+fn a_long_route_is_shrunk_to_the_few_steps_that_its_fault_needs() {
+    let has = |steps: &[Step], call| steps.iter().any(|step| step.cache_call() == Some(call));
+    let needs_both =
+        move |steps: &[Step]| has(steps, "llama_state_seq_set_data_ext") && has(steps, "llama_memory_seq_cp");
+    let mut campaign = Campaign::new(move |request| wrong_when(needs_both(&request.run.route.steps)));
+    campaign.search.space.relations = vec![Relation::Slots];
+    let ended = campaign.run();
+    let minimal = &ended.only_finding().minimal.case.b;
+    assert!(minimal.route.steps.len() <= 6 && minimal.liberties().is_empty(), "{}", minimal.route);
+}
+
+#[test]
 fn a_fault_in_a_step_is_shrunk_to_the_smallest_route_that_has_it() {
     let undoes_two =
         |pair: &[Step]| matches!(pair, [Step::Draft(draft), Step::Remove { from: None, .. }] if draft.tokens >= 2);
