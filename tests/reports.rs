@@ -112,6 +112,18 @@ fn assert_every_route_is_travelled(sides: &str) {
 }
 
 #[test]
+fn the_program_cuts_a_middle_range_out_as_a_worker_does() {
+    let sandbox = Sandbox::new();
+    let one_layer = "--family llama --set layers=1 --type f16 --runs 1 --seed 1";
+    let plain = Unpacked::of(&sandbox, "fuzz", &format!("{one_layer} {}", SIDES.replace("--chunks 2", "--chunks 1")));
+    let cut = |tokens: u32, to: u32| json!({"cut": {"draft": {"sequence": 0, "tokens": tokens}, "to": to}});
+    let route = json!({"steps": [cut(3, 5), cut(4, 11), {"decode": {"sequence": 0}}]});
+    let finding = edited(&sandbox, &plain, "cut", |case| case["b"]["route"] = route);
+    assert_eq!(finding.record["minimal"]["comparison"]["verdict"], "rounding");
+    assert_program_sees_the_same(&finding, Path::new("none"));
+}
+
+#[test]
 fn the_program_runs_a_prelude_and_gives_each_side_its_switches() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("llama", "f16");

@@ -163,6 +163,8 @@ impl Space {
             .copied()
             .filter(|it| it.spec().needs == Needs::Routes && base.capabilities().routes)
             .collect();
+        // Nothing could tell a server's old bugs from new ones.
+        self.relations.retain(|relation| *relation != Relation::Server || base.server().is_some());
         self.relations.push(Relation::Given);
         (self.has_base, self.expect) = (true, Expect::Close);
     }

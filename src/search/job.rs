@@ -26,7 +26,7 @@ use crate::triage::{self, Event, Events, Hit, Postponed, Record, Shared, Triage}
 
 /// Draws in a row that give no comparison, after which none ever will.
 const MAX_FRUITLESS: u32 = 400;
-/// On a user's model every draw loads it, so a failure counts for this many.
+/// On a user's model or a server every draw loads it, so a failure counts for this many.
 const USER_MODEL_FAILURE: u32 = 40;
 /// While the search goes on, work on findings gets one share of this many of a job's time.
 const SHARES: u32 = 5;
@@ -394,11 +394,15 @@ impl<'a> Job<'a> {
             }
             Skip::Overflows => (Event::Dropped, false),
             Skip::Skipped { reason, is_mistake } => {
+                let is_served = candidate.case.b.route.history.is_some();
                 // Such settings are drawn on purpose, and each refusal has its own words.
-                let reason =
-                    if is_mistake && candidate.case.recipe().is_some() { CLEANLY_REFUSED.into() } else { reason };
+                let reason = if is_mistake && candidate.case.recipe().is_some() && !is_served {
+                    CLEANLY_REFUSED.into()
+                } else {
+                    reason
+                };
                 let failed_on_users_model = candidate.case.recipe().is_none() && comparison.failures().next().is_some();
-                self.fruitless += if failed_on_users_model { USER_MODEL_FAILURE } else { 0 };
+                self.fruitless += if failed_on_users_model || is_served { USER_MODEL_FAILURE } else { 0 };
                 self.fruitless += if comparison.verdict == Verdict::Hang { MAX_FRUITLESS / 3 } else { 0 };
                 self.scheduler.learn(candidate, comparison, SKIPPED_SECONDS);
                 return self.events.tell(Event::Skipped(reason));

@@ -44,6 +44,8 @@ const BROAD_RELATIONS: [(Relation, f64); 2] = [(Relation::Slots, 0.25), (Relatio
 /// Length tests the memory more than the layers, and most families share the plain cache. So this share of their
 /// longer cases goes to another model.
 const PLAIN_MEMORY_REDRAWN: f64 = 0.65;
+/// A long route tests what many short ones would, and may cost this many times as much: among other relations, and alone.
+const ROUTE_WORTH: [f64; 2] = [2.0, 10.0];
 const CANDIDATES: usize = 3;
 const ATTEMPTS: usize = 32;
 const POOL_CASES: usize = 256;
@@ -238,8 +240,10 @@ impl<'a> Scheduler<'a> {
 
     fn can_afford(&mut self, Candidate { case, length, .. }: &Candidate, seconds: f64, seconds_left: f64) -> bool {
         let visits = self.visits.get(&kernel_feature(&case.b)).copied().unwrap_or(0);
+        let worth = ROUTE_WORTH[usize::from(self.search.space.relations.len() == 1)];
+        let price = if case.b.route.is_free_form() && *length < Length::Long { seconds / worth } else { seconds };
         let chance =
-            self.budget.chance(*length, case.chunk_tokens(), seconds, self.uses(Guidance::Novelty).then_some(visits));
+            self.budget.chance(*length, case.chunk_tokens(), price, self.uses(Guidance::Novelty).then_some(visits));
         let chance = chance.filter(|_| self.budget.fits_in(*length, seconds, seconds_left));
         !self.uses(Guidance::Budget) || chance.is_some_and(|chance| self.random.random_bool(chance))
     }
@@ -384,6 +388,7 @@ impl<'a> Scheduler<'a> {
         let usual = self.budget.estimate(candidate);
         let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
         self.stretches.charge(*stretch, usual, seconds);
+        stretch.inspect(|stretch| self.stretches.note_outcome(*stretch, comparison.verdict == Verdict::Skipped));
         if stretch.is_none() {
             self.budget.charge_case(*length, usual, seconds);
         }

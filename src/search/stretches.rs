@@ -12,12 +12,16 @@ const HEAD_START_SECONDS: f64 = 4.0;
 /// Until this many have run, the pace of a very slow device is far from known, and one stretch could take all the time.
 const HEAD_START_CASES: u32 = 16;
 
+/// After this many, the build is taken to be unable, as a server is that is too old for our requests.
+const MOST_SKIPPED: u32 = 8;
+
 #[derive(Default)]
 struct Account {
     spent: f64,
     /// What `cost` estimated for the cases that ran, and what they took.
     estimated: f64,
     measured: f64,
+    skipped_in_a_row: u32,
     /// With its estimate.
     waiting: Option<(Candidate, f64)>,
 }
@@ -73,6 +77,14 @@ impl Stretches {
         };
         let stretch = self.possible.iter().copied().find(is_paid)?;
         self.accounts[stretch as usize].waiting.take().map(|(candidate, _)| candidate)
+    }
+
+    pub fn note_outcome(&mut self, stretch: Stretch, is_skipped: bool) {
+        let skipped = &mut self.accounts[stretch as usize].skipped_in_a_row;
+        *skipped = if is_skipped { *skipped + 1 } else { 0 };
+        if *skipped >= MOST_SKIPPED {
+            self.possible.retain(|possible| *possible != stretch);
+        }
     }
 
     /// For every case that has run.

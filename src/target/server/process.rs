@@ -123,18 +123,13 @@ impl Running {
         } else {
             Stage::Context
         };
-        Err(match self.child.ending() {
-            // The cause is among many other lines.
-            Ending::Exited(_) => {
-                let causes = log
-                    .lines()
-                    .filter(|line| ["error", "fail", "requires", "does not"].iter().any(|it| line.contains(it)));
-                let log = process::last_lines(&Vec::from_iter(causes).join("\n"));
-                Failure::new(FailureKind::Refused, stage, "llama-server gave up".into(), log)
-            }
-            _ => process::death(&mut self.child, stage),
-        }
-        .into())
+        // The cause is among many other lines.
+        let is_cause = |line: &&str| ["error", "fail", "requires", "does not"].iter().any(|word| line.contains(word));
+        let causes = process::last_lines(&Vec::from_iter(log.lines().filter(is_cause)).join("\n"));
+        let refusal = Failure::new(FailureKind::Refused, stage, "llama-server gave up".into(), causes);
+        // Some servers go on to use the context that llama.cpp has rightly refused them.
+        let is_refusal = refusal.kind == FailureKind::Unsupported || matches!(self.child.ending(), Ending::Exited(_));
+        Err(if is_refusal { refusal } else { process::death(&mut self.child, stage) }.into())
     }
 
     /// Watches the server while another thread waits for its reply. That thread ends when the server does.
