@@ -13,6 +13,8 @@ pub enum Liberty {
     PendingCopy,
     /// A recurrent state's snapshots are asked to go back to before its last decode.
     DeepRollback,
+    /// Such a state is copied after it has gone back, and before its next decode.
+    CopiedRollback,
     DeviceCheckpoint,
     Keep,
 }
@@ -23,6 +25,8 @@ pub struct Liberties {
     pub taken: BTreeSet<Liberty>,
     pending: BTreeSet<Liberty>,
     snapshots: u32,
+    /// Sequences whose snapshots have been asked to go back since they were last decoded.
+    rolled_back: BTreeSet<u32>,
     /// The sequence of each token in the last call.
     last_call: Vec<u32>,
 }
@@ -46,12 +50,17 @@ impl Liberties {
             }
             Abort { .. } if self.snapshots > 0 => Some(Liberty::DeepRollback),
             Checkpoint { on_device: true, .. } => Some(Liberty::DeviceCheckpoint),
+            Copy { from, .. } if self.rolled_back.contains(from) => Some(Liberty::CopiedRollback),
             Keep { .. } => Some(Liberty::Keep),
             _ => None,
         });
         let last_decode = calls.iter().rfind(|call| matches!(call, Call::Decode(_)));
         let spans = last_decode.map_or(&[][..], Call::spans);
         self.last_call = spans.iter().flat_map(|span| span.positions.clone().map(|_| span.sequence)).collect();
+        self.rolled_back.retain(|sequence| !self.last_call.contains(sequence));
+        if matches!(step, Remove { .. }) && (1..=self.snapshots).contains(&removed) {
+            self.rolled_back.insert(step.last_sequence());
+        }
         if last_decode.is_some() {
             self.pending.clear();
         }
@@ -69,6 +78,7 @@ impl fmt::Display for Liberty {
             Liberty::PendingShift => "a shift still pending",
             Liberty::PendingCopy => "a copy still pending",
             Liberty::DeepRollback => "a rollback past the last decode",
+            Liberty::CopiedRollback => "a rollback still pending",
             Liberty::DeviceCheckpoint => "a checkpoint on the device",
             Liberty::Keep => "one sequence kept",
         })

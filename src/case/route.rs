@@ -149,11 +149,11 @@ impl Route {
         self.shares_calls() || (self.is_free_form() && self.sequences() > Some(1))
     }
 
-    /// The calls that a fault on it may need, without those that only lead to another: of a named route, its last.
+    /// The calls that a fault on it may need, without those that only lead to another: of a named route, one.
     pub fn cache_calls(&self) -> BTreeSet<&'static str> {
         match self.is_free_form() {
             true => self.telling_calls().collect(),
-            false => self.last_cache_call().into_iter().collect(),
+            false => self.main_cache_call().into_iter().collect(),
         }
     }
 
@@ -170,9 +170,11 @@ impl Route {
         of_steps.chain(completions.filter(|it| it.reuse > 0).map(|_| Relation::Shift)).collect()
     }
 
-    /// The last such call.
-    pub fn last_cache_call(&self) -> Option<&'static str> {
-        self.telling_calls().last()
+    /// The one that says most. That doesn't depend on their order, and a removal mostly only sets the scene.
+    pub fn main_cache_call(&self) -> Option<&'static str> {
+        let rank = |step: &&Step| (!matches!(step, Step::Remove { .. } | Step::Clear), step.cache_call());
+        let of_steps = self.telling_steps().filter(|step| step.cache_call().is_some()).max_by_key(rank);
+        of_steps.and_then(Step::cache_call).or_else(|| self.history.as_ref()?.features().pop())
     }
 
     fn telling_calls(&self) -> impl Iterator<Item = &'static str> {

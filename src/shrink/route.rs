@@ -158,7 +158,7 @@ fn as_named(shrinker: &mut Shrinker) -> Result<()> {
             if best.relation == Relation::Slots && shrinker.oracle.may_change_relation() {
                 named.relation = pattern.relation().unwrap_or(best.relation);
             }
-            let has_its_calls = named.b.route.last_cache_call().map_or(calls.is_empty(), |last| calls.contains(last));
+            let has_its_calls = named.b.route.main_cache_call().map_or(calls.is_empty(), |main| calls.contains(main));
             if has_its_calls && shrinker.attempt(named)? {
                 return Ok(());
             }

@@ -57,8 +57,8 @@ fn each_sampled_bug_is_one_group_whatever_its_build_family_and_pre_tokenizer() {
 fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
     let all = labelled(&["tests/samples/signatures", "corpora/regressions"]);
     let expected = [
-        // Through a route, it needs -kvu too.
-        ("cogvlm-output-rows", 2),
+        // In several ubatches, in several calls, or through a route with -kvu.
+        ("cogvlm-output-rows", 3),
         // It crashes on a generated model and is wrong on a twin, and no key joins the two.
         ("cuda-graph-update", 2),
         // Through a route, it needs -kvu too.

@@ -7,8 +7,9 @@
 #include <string.h>
 
 #include "ggml-backend.h"
-#include "gguf.h"
 #include "llama.h"
+
+#include "gguf.h"
 
 #define MAX_ITEMS 4096
 #define IS(name) (strcmp(key, name) == 0)

@@ -137,7 +137,7 @@ impl Site {
         if let Some(rule) = rules::broken_rule(case).filter(|_| comparison.verdict >= Verdict::Wrong) {
             return Site::Unrefused(rule);
         }
-        let call = [&case.b, &case.a].into_iter().find_map(|run| run.route.last_cache_call());
+        let call = [&case.b, &case.a].into_iter().find_map(|run| run.route.main_cache_call());
         // Sides that differ in nothing but their cache calls need no shrinking to blame those.
         let call = call.filter(|_| is_shrunk || (case.relation != Relation::Given && case.a.route != case.b.route));
         if let Some(node) = comparison.wrong_node().filter(|_| comparison.verdict.is_bad_logits()) {
