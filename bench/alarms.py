@@ -7,7 +7,21 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from .common import REPOSITORY, Json, Word, build, children, heading, megabytes, planted, pplfuzz, result, row, smollm2, start
+from .common import (
+    REPOSITORY,
+    Json,
+    Word,
+    build,
+    children,
+    heading,
+    megabytes,
+    planted,
+    pplfuzz,
+    result,
+    row,
+    smollm2,
+    start,
+)
 
 KNOWN: list[Word] = ["--known", REPOSITORY / "corpora/regressions"]
 
@@ -61,7 +75,9 @@ def count(generated: int, real: int, seed: int, fault: str | None) -> int:
 def count_routes(routes: int, histories: int, seed: int, max_tokens: int | None) -> int:
     """Build 9222's server has bugs of its own, so its findings are listed to be read, and don't fail this."""
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-alarms-"))
-    common: list[Word] = [*KNOWN, "--seed", seed, "--json", *(["--max-tokens", max_tokens] if max_tokens else [])]
+    common: list[Word] = [*KNOWN, "--seed", seed, "--json"]
+    if max_tokens:
+        common += ["--max-tokens", max_tokens]
     others = {}
     kinds: list[tuple[str, int, list[Word]]] = [
         ("Long routes", routes, ["--vary", "slots"]),

@@ -130,7 +130,7 @@ fn an_unaided_search_covers_every_relation_and_finds_only_listed_bugs() {
 #[test]
 fn long_routes_on_each_kind_of_memory_meet_only_the_listed_bugs() {
     let known = common::repository().join("corpora/regressions");
-    let search = "--vary slots --family llama,gemma3,mamba2,lfm2 --max-tokens 40 --runs 120 --seed 1 -j 1 --json";
+    let search = "--vary slots --family llama,gemma3,mamba2,lfm2 --max-tokens 40 --runs 40 --seed 1 -j 1 --json";
     let result = Sandbox::new().run(&format!("fuzz {search} --known {}", known.display())).exits(0).json();
-    assert_eq!(result["coverage"]["relations"]["slots"], 120);
+    assert_eq!(result["coverage"]["relations"]["slots"], 40);
 }

@@ -186,7 +186,7 @@ impl Route {
         let empties = |step: &Step| matches!(step, Step::Clear | Step::Remove { from: Some(0), .. });
         let has_others = self.steps.iter().any(|step| step.cache_call().is_some() && !empties(step));
         let is_restored = |step: &Step| self.steps.iter().any(|other| other.restores(step));
-        self.steps.iter().filter(move |step| !is_restored(step) && !(has_others && empties(step)))
+        self.steps.iter().filter(move |step| !(is_restored(step) || (has_others && empties(step))))
     }
 
     /// The position from which it does the same work as its reference: that of its last cache call.

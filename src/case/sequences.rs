@@ -145,7 +145,7 @@ impl Sequences {
             Step::Keep { sequence } => {
                 let others = Vec::from_iter(self.live().filter(|other| *other != sequence));
                 (!others.is_empty()).then_some(())?;
-                others.into_iter().for_each(|other| drop(self.truncate(other, 0)));
+                others.into_iter().for_each(|other| _ = self.truncate(other, 0));
                 ContextCall::Keep { sequence }
             }
             Step::Copy { from, to } => {

@@ -103,7 +103,7 @@ fn changes(finding: &Finding, command: &ParsedSide) -> Result<Vec<Change>, Strin
     turns.extend(cures.map(|(knob, cure)| (knob, value(&case.a, knob), cure)));
     // A server can't turn special tokens off, and its `-b` says nothing of sequences.
     turns.retain(|(knob, ..)| {
-        !matches!(knob, Knob::ParseSpecial | Knob::Snapshots) && !(*knob == Knob::Batch && needs_slots)
+        !(matches!(knob, Knob::ParseSpecial | Knob::Snapshots) || (*knob == Knob::Batch && needs_slots))
     });
     // The smallest case's sizes say little about those of a real prompt.
     let is_spared = |(knob, _, healthy): &&(Knob, _, Option<String>)| {

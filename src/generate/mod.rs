@@ -69,7 +69,9 @@ fn with_route<'a>(space: &Space, wanted: Constraints<'a>, random: &mut impl Rng)
         Relation::Given if !space.routes.is_empty() && random.random_bool(0.5) => {
             space.routes.choose_weighted(random, |route| route.spec().weight.powi(2)).ok().copied()
         }
-        Relation::Kernels if space.testbed.routes && random.random_ratio(1, AUDITS_A_ROUTE) => Some(Relation::Slots),
+        Relation::Kernels if space.relations.contains(&Relation::Slots) && random.random_ratio(1, AUDITS_A_ROUTE) => {
+            Some(Relation::Slots)
+        }
         _ => None,
     };
     Constraints { relation: route.unwrap_or(wanted.relation), ..wanted }

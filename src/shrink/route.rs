@@ -99,6 +99,9 @@ fn simpler(step: &Step) -> Vec<Vec<Step>> {
         Step::Cut { draft: Draft { sequence, tokens }, to } => {
             vec![vec![Step::decode(sequence, Some(to)), Step::Shift { sequence, to: tokens }]]
         }
+        Step::Abort { draft, .. } => {
+            vec![vec![Step::Draft(draft), Step::Remove { sequence: draft.sequence, from: None }]]
+        }
         Step::Checkpoint { sequence, .. } => alone(vec![Step::Checkpoint { sequence, on_device: false }]),
         _ => Vec::new(),
     }

@@ -59,7 +59,7 @@ fn bulk(route: &Route) -> (usize, usize) {
             let extras = [*rounds > 1, *mixed, *outputs != Outputs::All];
             1 + 2 * parts.len() + extras.into_iter().filter(|is_there| *is_there).count()
         }
-        Step::Cut { .. } => 5,
+        Step::Cut { .. } | Step::Abort { .. } => 5,
         Step::Checkpoint { on_device: true, .. } => 3,
         _ => 2,
     };

@@ -56,6 +56,7 @@ fn the_script_sends_every_kind_of_request_as_pplfuzz_does() {
 }
 
 #[test]
+#[ignore = "decodes 1,500 tokens many times; scripts/slow-tests runs it"]
 fn two_completions_of_a_prompt_that_fills_the_window_cache_fail_on_a_server_with_its_default_flags() {
     let sandbox = Sandbox::new();
     sandbox.run("model new gpt-oss --set window=128 -o window.gguf").exits(0);
@@ -73,7 +74,7 @@ fn two_completions_of_a_prompt_that_fills_the_window_cache_fail_on_a_server_with
 }
 
 #[test]
-#[ignore = "searches for minutes"]
+#[ignore = "searches for minutes; scripts/slow-tests runs it"]
 fn an_abort_on_a_repeated_prompt_is_found_and_its_script_tells_the_builds_apart() {
     let sandbox = Sandbox::new();
     let search =
