@@ -33,16 +33,18 @@ impl Build {
         target: impl Target + 'static,
         files: [Option<PathBuf>; 2],
         setup: &Arc<Setup>,
-    ) -> Arc<Build> {
+    ) -> Build {
         let (name, target, setup) = (name.to_owned(), Arc::new(target), setup.clone());
-        Arc::new(Build { name, target, files, server: None, setup, info: OnceLock::new() })
+        Build { name, target, files, server: None, setup, info: OnceLock::new() }
     }
 
-    fn of_parts(name: &str, target: impl Target + 'static, parts: &Parts, setup: &Arc<Setup>) -> Arc<Build> {
+    fn of_parts(target: impl Target + 'static, parts: &Parts, setup: &Arc<Setup>) -> Arc<Build> {
         let is_wanted = matches!(setup.engine, EngineChoice::Auto | EngineChoice::Server);
         let server = parts.server.as_ref().filter(|_| is_wanted).map(|it| Arc::new(Server::new(it, parts, setup)));
-        let (name, target, files) = (name.to_owned(), Arc::new(target), [parts.library.clone(), parts.tool.clone()]);
-        Arc::new(Build { name, target, files, server, setup: setup.clone(), info: OnceLock::new() })
+        Arc::new(Build {
+            server,
+            ..Build::new(&parts.name, target, [parts.library.clone(), parts.tool.clone()], setup)
+        })
     }
 
     /// `environment` is the side's, since variables can change which devices a build has.
@@ -53,15 +55,15 @@ impl Build {
                     "this pplfuzz was compiled without a built-in llama.cpp; name a build, as in --a path/to/build"
                 );
             }
-            return Ok(Build::new(name, Library::builtin(environment, setup)?, [None, None], setup));
+            return Ok(Arc::new(Build::new(name, Library::builtin(environment, setup)?, [None, None], setup)));
         }
         let parts = locate::locate(name)?;
         let obstacle = match (setup.engine, &parts.library, &parts.headers) {
             (EngineChoice::Tool, ..) => None,
             (_, Some(llama), Ok(headers)) => match library::compile_adapter(headers, &setup.cache)? {
                 Ok(adapter) => {
-                    let library = Library::open(name, &parts, llama, adapter, environment, setup)?;
-                    return Ok(Build::of_parts(name, library, &parts, setup));
+                    let library = Library::open(&parts, llama, adapter, environment, setup)?;
+                    return Ok(Build::of_parts(library, &parts, setup));
                 }
                 Err(cause) => Some(cause),
             },
@@ -80,10 +82,10 @@ impl Build {
                 bad_input!("{name} has no llama-perplexity for the tool engine; build it, or drop --engine")
             }
             (obstacle, Some(program)) => {
-                let tool = Tool::open(name, program, &parts, environment, setup)?;
+                let tool = Tool::open(program, &parts, environment, setup)?;
                 obstacle.inspect(|cause| note!("the library engine can't use {name}: {cause}"));
                 Tool::say_what_it_lacks();
-                Ok(Build::of_parts(name, tool, &parts, setup))
+                Ok(Build::of_parts(tool, &parts, setup))
             }
         }
     }

@@ -72,7 +72,7 @@ impl Fake {
             types: crate::model::WeightType::ALL.to_vec(),
         };
         let fake = Fake { name: name.into(), script: Box::new(script), capabilities, setup: setup.clone() };
-        Build::new(name, fake, [Some(name.into()), None], setup)
+        Arc::new(Build::new(name, fake, [Some(name.into()), None], setup))
     }
 }
 

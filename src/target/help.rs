@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use super::{Setup, locate, process};
+use super::{Setup, locate};
 use crate::case::Help;
 use crate::error::Result;
 use crate::sys::{Child, interrupt};
@@ -17,8 +17,7 @@ const MAX_HELP_BYTES: u64 = 1 << 20;
 pub fn help_of(program: &str, setup: &Setup) -> Result<Help> {
     let (parts, no_variables) = (locate::locate(program)?, BTreeMap::new());
     let mut command = Command::new(program);
-    process::set_environment(&mut command, &no_variables);
-    parts.put_libraries_first(&mut command, &no_variables);
+    parts.prepare(&mut command, &no_variables)?;
     command.arg("--help").stdin(Stdio::null());
     let Ok(mut child) = Child::spawn(command, &setup.cache) else { return Ok(Help::default()) };
     child.wait_at_most(HELP_TIME);

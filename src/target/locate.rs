@@ -23,6 +23,10 @@ pub type Stamp = Vec<(PathBuf, Option<SystemTime>)>;
 
 #[derive(Clone, Debug)]
 pub struct Parts {
+    /// The build, as typed.
+    pub name: String,
+    /// As it was when the build was located.
+    pub stamp: Stamp,
     pub library: Option<PathBuf>,
     /// Folders with the build's shared libraries, backends included.
     pub library_folders: Vec<PathBuf>,
@@ -81,7 +85,9 @@ pub fn locate(build: &str) -> Result<Parts> {
     let library_folders =
         places.into_iter().filter(|place| entries(place).any(|entry| libraries::is_of_llama_cpp(&entry))).collect();
     let headers = library.as_deref().map_or(Err("it has no shared libllama".into()), find_headers);
-    Ok(Parts { library, library_folders, tool, server, headers, root })
+    let parts =
+        Parts { name: build.into(), stamp: Stamp::new(), library, library_folders, tool, server, headers, root };
+    Ok(Parts { stamp: parts.current_stamp(), ..parts })
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -151,17 +157,20 @@ impl Parts {
         libraries
     }
 
-    /// Changes when the build is rebuilt.
-    pub fn stamp(&self) -> Stamp {
-        self.libraries().into_iter().chain(self.tool.clone()).map(|path| (path.clone(), modified(&path))).collect()
+    /// The files that hold llama-perplexity's code.
+    pub fn code(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        self.libraries().into_iter().chain(self.tool.clone())
+    }
+
+    fn current_stamp(&self) -> Stamp {
+        self.code().chain(self.server.clone()).map(|path| (path.clone(), modified(&path))).collect()
     }
 
     /// The build's own words, as llama.cpp's bug template asks for them.
     pub fn version(&self, scratch: &Path) -> Option<String> {
         let from_tool = self.tool.as_ref().and_then(|tool| {
             let mut command = Command::new(tool);
-            process::set_environment(&mut command, &BTreeMap::new());
-            self.put_libraries_first(&mut command, &BTreeMap::new());
+            self.prepare(&mut command, &BTreeMap::new()).ok()?;
             command.arg("--version").stdin(std::process::Stdio::null());
             let mut child = Child::spawn(command, scratch).ok()?;
             child.wait_at_most(VERSION_TIME);
@@ -180,30 +189,29 @@ impl Parts {
 
     pub fn sha256(&self) -> String {
         let mut hash = Sha256::new();
-        for (path, _) in self.stamp() {
+        for path in self.code() {
             let _ = std::fs::File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hash));
         }
         hex::encode(hash.finalize())
     }
 
-    pub fn require_unchanged(&self, name: &str, stamp: &Stamp) -> Result<()> {
-        if self.stamp() != *stamp {
-            bad_input!("{name} was rebuilt while pplfuzz was using it; start again");
+    /// Sets a command up to run this build's code with a side's variables. Fails if the build has changed meanwhile.
+    pub fn prepare(&self, command: &mut Command, environment: &BTreeMap<String, String>) -> Result<()> {
+        if self.current_stamp() != self.stamp {
+            bad_input!("{} was rebuilt while pplfuzz was using it; start again", self.name);
         }
-        Ok(())
-    }
-
-    /// This outranks the run path of a copied build folder, and brings a conda prefix's own C++ runtime.
-    pub fn put_libraries_first(&self, command: &mut Command, environment: &BTreeMap<String, String>) {
+        process::set_environment(command, environment);
+        // This outranks the run path of a copied build folder, and brings a conda prefix's own C++ runtime.
         let variable = libraries::SEARCH_PATH_VARIABLE;
         let inherited = environment.get(variable).map(Into::into).or(std::env::var_os(variable));
         let folders = self.library_folders.iter().cloned().chain(inherited.iter().flat_map(std::env::split_paths));
         command.env(variable, std::env::join_paths(folders).unwrap_or_default());
+        Ok(())
     }
 
     /// Fails if a library in `mapped` stands in for one of this build's own.
-    pub fn require_own(&self, name: &str, mapped: &[PathBuf]) -> Result<()> {
-        let own = self.libraries();
+    pub fn require_own(&self, mapped: &[PathBuf]) -> Result<()> {
+        let (name, own) = (&self.name, self.libraries());
         let stem = |path: &Path| file_name(path).split('.').next().map(String::from);
         let is_stranger =
             |path: &&PathBuf| !own.contains(path) && own.iter().any(|library| stem(library) == stem(path));

@@ -140,10 +140,13 @@ fn a_folder_is_followed_through_a_checkout_and_a_rebuild() {
 fn a_rebuild_in_the_middle_of_a_command_ends_it() {
     let sandbox = sandbox();
     cmake_build(&sandbox, NEW);
-    let touch = "#include <utime.h>\n__attribute__((constructor)) static void touch(void) { \
-                 utime(\"checkout/build/bin/libllama.so\", 0); }";
-    let toucher = compile(&sandbox, "touch.so", touch);
-    for engine in ["library", "tool"] {
+    sandbox.write("checkout/build/bin/llama-server", "");
+    for (file, engine) in [("libllama.so", "library"), ("libllama.so", "tool"), ("llama-server", "library")] {
+        let touch = format!(
+            "#include <utime.h>\n__attribute__((constructor)) static void touch(void) {{ \
+             utime(\"checkout/build/bin/{file}\", 0); }}"
+        );
+        let toucher = compile(&sandbox, "touch.so", &touch);
         let side = format!("LD_PRELOAD={toucher} checkout/build --engine {engine}");
         sandbox.run(&perplexity(&side)).refuses(&["was rebuilt", "start again"]);
     }

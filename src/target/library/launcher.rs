@@ -12,7 +12,7 @@ use crate::case::Model;
 use crate::error::{IoContext, Result, bad_input};
 use crate::sys::Child;
 use crate::sys::pipe::Timed;
-use crate::target::locate::{Parts, Stamp};
+use crate::target::locate::Parts;
 use crate::target::watch::TICK;
 use crate::target::{Build, Setup, process};
 use crate::worker::WORKER_ARGUMENT;
@@ -23,7 +23,7 @@ pub struct Launcher {
     pub name: String,
     pub setup: Arc<Setup>,
     /// `None` for the built-in llama.cpp.
-    library: Option<(LibraryPaths, Parts, Stamp)>,
+    library: Option<(LibraryPaths, Parts)>,
 }
 
 /// A worker that has been greeted and told to start, and whose own greeting is still to be read.
@@ -38,22 +38,22 @@ impl Launcher {
         Launcher { name: Build::BUILTIN.into(), setup: setup.clone(), library: None }
     }
 
-    pub fn of_library(name: &str, parts: &Parts, llama: &Path, adapter: PathBuf, setup: &Arc<Setup>) -> Launcher {
+    pub fn of_library(parts: &Parts, llama: &Path, adapter: PathBuf, setup: &Arc<Setup>) -> Launcher {
         let paths = LibraryPaths { llama: llama.to_owned(), adapter, backend_folders: parts.library_folders.clone() };
-        Launcher { name: name.to_owned(), setup: setup.clone(), library: Some((paths, parts.clone(), parts.stamp())) }
+        Launcher { name: parts.name.clone(), setup: setup.clone(), library: Some((paths, parts.clone())) }
     }
 
     pub fn parts(&self) -> Option<&Parts> {
-        self.library.as_ref().map(|(_, parts, _)| parts)
+        self.library.as_ref().map(|(_, parts)| parts)
     }
 
     /// Returns at once.
     pub fn launch(&self, environment: &BTreeMap<String, String>, opens_devices: bool) -> Result<Connection> {
         let mut command = Child::own_program()?;
-        process::set_environment(command.arg(WORKER_ARGUMENT), environment);
-        if let Some((_, parts, stamp)) = &self.library {
-            parts.require_unchanged(&self.name, stamp)?;
-            parts.put_libraries_first(&mut command, environment);
+        command.arg(WORKER_ARGUMENT);
+        match self.parts() {
+            Some(parts) => parts.prepare(&mut command, environment)?,
+            None => process::set_environment(&mut command, environment),
         }
         let (child, input, output) = Child::spawn_piped(command, &self.setup.cache)?;
         let mut requests = Timed::new(input, TICK).cannot("make a pipe for", &self.name)?;
@@ -79,7 +79,7 @@ impl Launcher {
 
     /// Fails if a worker has loaded a stranger in place of one of the build's own libraries.
     pub fn check_libraries(&self, loaded: &[PathBuf]) -> Result<()> {
-        self.parts().map_or(Ok(()), |parts| parts.require_own(&self.name, loaded))
+        self.parts().map_or(Ok(()), |parts| parts.require_own(loaded))
     }
 
     /// The path at which a worker finds the model.

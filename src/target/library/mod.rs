@@ -38,7 +38,6 @@ impl Library {
     }
 
     pub fn open(
-        name: &str,
         parts: &Parts,
         llama: &Path,
         adapter: PathBuf,
@@ -46,8 +45,8 @@ impl Library {
         setup: &Arc<Setup>,
     ) -> Result<Library> {
         // A preloaded stranger can keep a worker from getting as far as listing its libraries.
-        Library::through(Launcher::of_library(name, parts, llama, adapter, setup), environment)
-            .or_else(|error| parts.require_own(name, &preloaded(environment)).and(Err(error)))
+        Library::through(Launcher::of_library(parts, llama, adapter, setup), environment)
+            .or_else(|error| parts.require_own(&preloaded(environment)).and(Err(error)))
     }
 
     fn through(launcher: Launcher, environment: &BTreeMap<String, String>) -> Result<Library> {
@@ -117,7 +116,7 @@ impl Target for Library {
     }
 
     fn stamp(&self) -> Stamp {
-        self.launcher.parts().map(Parts::stamp).unwrap_or_default()
+        self.launcher.parts().map(|parts| parts.stamp.clone()).unwrap_or_default()
     }
 
     fn engine(self: Arc<Self>) -> Box<dyn Engine> {

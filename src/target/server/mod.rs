@@ -35,9 +35,8 @@ impl Server {
     }
 
     fn command(&self, run: &Run, history: &History) -> Result<Command> {
-        let (mut command, environment) = (Command::new(&self.program), run.side.environment());
-        super::process::set_environment(&mut command, &environment);
-        self.parts.put_libraries_first(&mut command, &environment);
+        let mut command = Command::new(&self.program);
+        self.parts.prepare(&mut command, &run.side.environment())?;
         command.arg("-m").arg(self.setup.models.path(&run.model)?).args(["-np", &history.slots.to_string()]);
         command.args(spelling::words(self.help()?, &run.served_side(history)));
         Ok(command)

@@ -17,17 +17,15 @@ use crate::sys::{Child, Ending, host, libraries};
 use crate::target::locate::{Parts, Stamp};
 use crate::target::switches;
 use crate::target::watch::Watch;
-use crate::target::{Capabilities, Engine, Setup, Target, process, spelling};
+use crate::target::{Capabilities, Engine, Setup, Target, spelling};
 
 /// The tool doesn't tell its limit. An older build with a lower one refuses by rule, and that run is skipped.
 const MAX_SEQUENCES: u32 = 256;
 pub const SAVE_FLAG: &str = "--kl-divergence-base";
 
 pub struct Tool {
-    name: String,
     program: PathBuf,
     parts: Parts,
-    stamp: Stamp,
     help: Help,
     pub(super) capabilities: Capabilities,
     pub(super) setup: Arc<Setup>,
@@ -36,7 +34,6 @@ pub struct Tool {
 
 impl Tool {
     pub fn open(
-        name: &str,
         program: &Path,
         parts: &Parts,
         environment: &BTreeMap<String, String>,
@@ -50,14 +47,12 @@ impl Tool {
             is_gpu: false,
         };
         let mut tool = Tool {
-            name: name.to_owned(),
             program: program.to_owned(),
             parts: parts.clone(),
-            stamp: parts.stamp(),
             help: Help::default(),
             capabilities: Capabilities {
                 knobs: BTreeSet::new(),
-                variables: switches::names_in(parts.stamp().into_iter().map(|(path, _)| path)),
+                variables: switches::names_in(parts.code()),
                 other_flags: None,
                 devices: Vec::new(),
                 max_sequences: MAX_SEQUENCES,
@@ -75,7 +70,7 @@ impl Tool {
             let mut listing = environment.clone();
             listing.insert(variable.into(), "1".into());
             let loaded = output::loaded_libraries(&tool.ask("--version", &listing)?.log);
-            parts.require_own(name, &loaded.iter().flat_map(|path| path.canonicalize()).collect::<Vec<_>>())?;
+            parts.require_own(&loaded.iter().flat_map(|path| path.canonicalize()).collect::<Vec<_>>())?;
         }
         let help = tool.ask("--help", environment)?;
         tool.help = Help::parse(&help.log);
@@ -126,13 +121,11 @@ impl Tool {
     }
 
     fn command(&self, program: &Path, environment: &BTreeMap<String, String>) -> Result<Command> {
-        self.parts.require_unchanged(&self.name, &self.stamp)?;
         let mut command = Command::new(program);
         for name in ["LLAMA_LOG_VERBOSITY", "LLAMA_LOG_COLORS", "LLAMA_LOG_FILE"] {
             command.env_remove(name);
         }
-        process::set_environment(&mut command, environment);
-        self.parts.put_libraries_first(&mut command, environment);
+        self.parts.prepare(&mut command, environment)?;
         Ok(command)
     }
 
@@ -162,12 +155,12 @@ impl Target for Tool {
     }
 
     fn stamp(&self) -> Stamp {
-        self.stamp.clone()
+        self.parts.stamp.clone()
     }
 
     fn describe(&self) -> BuildInfo {
         BuildInfo {
-            name: self.name.clone(),
+            name: self.parts.name.clone(),
             engine: "tool".into(),
             version: self.parts.version(&self.setup.cache).unwrap_or("unknown".into()),
             sha256: self.parts.sha256(),
