@@ -39,7 +39,8 @@ def main() -> int:
     command.add_argument("--routes", type=int, default=20_000, help="on the built-in llama.cpp")
     command.add_argument("--histories", type=int, default=2_000, help="of requests to build 9222's server")
     command.add_argument("--seed", type=int, default=1)
-    command.add_argument("--max-tokens", type=int)
+    for name in ["alarms", "routes"]:
+        commands.choices[name].add_argument("--max-tokens", type=int)
     command = commands.add_parser("audits", help="the audit's false alarms, coverage and cost")
     command.add_argument("--side", default="builtin", help="a healthy build, with any flags")
     command.add_argument("--seconds", type=int, default=60, help="of search on generated models")
@@ -69,7 +70,7 @@ def main() -> int:
             del given.command
             return recall.measure(recall.Options(**vars(given)))
         case "alarms":
-            return alarms.count(given.generated, given.real, given.seed, given.planted)
+            return alarms.count(given.generated, given.real, given.seed, given.planted, given.max_tokens)
         case "routes":
             return alarms.count_routes(given.routes, given.histories, given.seed, given.max_tokens)
         case "audits":

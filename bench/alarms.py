@@ -58,12 +58,14 @@ def judge(title: str, summary: Json, log: Path) -> int:
     return len(others)
 
 
-def count(generated: int, real: int, seed: int, fault: str | None) -> int:
+def count(generated: int, real: int, seed: int, fault: str | None, max_tokens: int | None) -> int:
     """With a planted fault this must fail, or it would show nothing by passing."""
     # Kept, so that whatever is found can be looked at.
     folder = Path(tempfile.mkdtemp(prefix="pplfuzz-alarms-"))
     others = 0
     common: list[Word] = [*KNOWN, "--a", planted(fault, folder) if fault else "builtin", "--seed", seed, "--json"]
+    if max_tokens:
+        common += ["--max-tokens", max_tokens]
     for title, runs, model in [("Generated models", generated, []), ("SmolLM2", real, ["-m", str(smollm2("q4_k_m"))])]:
         if runs:
             log = folder / f"{title}.jsonl"

@@ -1,4 +1,4 @@
-//! What a route does that llama.h allows, but that llama-server never does. llama.cpp has bugs of their own there, so
+//! What a route does that llama.h allows, but that llama-server seldom or never does. llama.cpp has bugs there, so
 //! few routes take these liberties, a shrink adds none, and a signature names them.
 
 use std::collections::BTreeSet;

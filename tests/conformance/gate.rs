@@ -71,8 +71,7 @@ fn a_crash_on_every_model_of_a_kind_is_a_finding_that_names_the_kind() {
 #[ignore = "takes minutes; scripts/slow-tests runs it"]
 fn a_build_that_runs_nothing_is_a_finding_in_every_command() {
     let (sandbox, sound) = (Sandbox::new(), build(9222));
-    let saved =
-        repository().join("corpora/regressions/copy-window").read_dir().unwrap().next().unwrap().unwrap().path();
+    let saved = repository().join("corpora/regressions/copy-window/wrong-8579b4548f2a");
     let saved = saved.display();
     for fault in ["crash", "load", "unloadable"] {
         let broken = planted(&sandbox, fault);

@@ -94,6 +94,7 @@ run_side() {
     [[ $help != *--fit* ]] || known+=(-fit off)
     local port=${PORT:-$((20000 + RANDOM % 12000))}
     url=http://127.0.0.1:$port key=$RANDOM$RANDOM$RANDOM
+    : >"$work/log" # or it could be read before the server has opened it
     "${environment[@]}" "$program" -m "$model" "${flags[@]}" "${known[@]}" --host 127.0.0.1 --port "$port" --api-key "$key" \
         --slot-save-path "$work" >"$work/log" 2>&1 &
     server=$!
