@@ -11,15 +11,23 @@ use crate::model::{Family, Recipe, WeightType};
 
 /// Draws in a row that may miss the search's aim.
 const ATTEMPTS: usize = 64;
-/// A family that was just learned gets the next model, and up to this many if no comparison comes of them.
-const NEWCOMER_MODELS: u32 = 8;
+/// A family that was just learned gets the next models until it has a comparison, or so many of its cases have given none.
+const NEWCOMER_MISSES: u32 = 16;
+/// Most draws never run, since they are passed over for their cost. But a family may allow no case at all.
+const NEWCOMER_DRAWS: u32 = 512;
+
+struct Newcomer {
+    family: Family,
+    draws: u32,
+    misses: u32,
+}
 
 pub struct ModelTurns<'a> {
     search: &'a Search,
     /// Those that take turns.
     families: Vec<Family>,
     given_up: BTreeSet<String>,
-    newcomer: Option<(Family, u32)>,
+    newcomer: Option<Newcomer>,
     /// The family that was drawn last for each purpose.
     turns: [usize; 5],
     /// The jobs' first round of the families is in F32, where noise hides nothing.
@@ -83,11 +91,19 @@ impl<'a> ModelTurns<'a> {
     }
 
     pub fn introduce(&mut self, family: Family) {
-        self.newcomer = Some((family, NEWCOMER_MODELS));
+        self.newcomer = Some(Newcomer { family, draws: 0, misses: 0 });
     }
 
     pub fn note_comparison(&mut self, family: &str) {
-        self.newcomer.take_if(|(newcomer, _)| newcomer.name() == family);
+        self.newcomer.take_if(|newcomer| newcomer.family.name() == family);
+    }
+
+    /// A case of the family ran, and gave no comparison.
+    pub fn note_miss(&mut self, family: &str) {
+        self.newcomer.take_if(|newcomer| {
+            newcomer.misses += u32::from(newcomer.family.name() == family);
+            newcomer.misses >= NEWCOMER_MISSES
+        });
     }
 
     pub fn give_up(&mut self, family: &str) {
@@ -165,9 +181,10 @@ impl<'a> ModelTurns<'a> {
             Purpose::LongCase => !self.search.has_short_cases(),
             Purpose::ManyThreads | Purpose::RealProportions(_) => false,
         };
-        let (family, models_left) = self.newcomer.take_if(|_| suits)?;
-        self.newcomer = (models_left > 1).then(|| (family.clone(), models_left - 1));
-        Some(family)
+        self.newcomer.take_if(|newcomer| newcomer.draws >= NEWCOMER_DRAWS);
+        let newcomer = self.newcomer.as_mut().filter(|_| suits)?;
+        newcomer.draws += 1;
+        Some(newcomer.family.clone())
     }
 
     fn in_turn(&mut self, purpose: Purpose) -> Option<Family> {

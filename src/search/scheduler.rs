@@ -392,8 +392,10 @@ impl<'a> Scheduler<'a> {
         if stretch.is_none() {
             self.budget.charge_case(*length, usual, seconds);
         }
-        if let Some(recipe) = case.recipe().filter(|_| comparison.verdict != Verdict::Skipped) {
-            self.turns.note_comparison(&recipe.family);
+        match case.recipe() {
+            Some(recipe) if comparison.verdict == Verdict::Skipped => self.turns.note_miss(&recipe.family),
+            Some(recipe) => self.turns.note_comparison(&recipe.family),
+            None => {}
         }
 
         self.relations_had.insert(case.relation);
@@ -470,6 +472,10 @@ impl<'a> Scheduler<'a> {
             None => self.budget.charge_turn(candidate.length, 0.25),
         }
         self.cases_on_current = CASES_A_MODEL;
-        candidate.case.recipe().filter(|_| family).inspect(|recipe| self.turns.give_up(&recipe.family));
+        match candidate.case.recipe() {
+            Some(recipe) if family => self.turns.give_up(&recipe.family),
+            Some(recipe) => self.turns.note_miss(&recipe.family),
+            None => {}
+        }
     }
 }

@@ -59,6 +59,8 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
     let expected = [
         // In several ubatches, in several calls, or through a route with -kvu.
         ("cogvlm-output-rows", 3),
+        // After a copy, or after a removal that sends the search for a cell back.
+        ("copy-window", 2),
         // It crashes on a generated model and is wrong on a twin, and no key joins the two.
         ("cuda-graph-update", 2),
         // Through a route, it needs -kvu too.
@@ -69,6 +71,8 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
         ("repack-one-head", 2),
         // Two families, and two triggers on one of them.
         ("reserve-streams", 3),
+        // The state of one sequence, or of the whole context.
+        ("restore-indexer", 2),
         // Only the source tells whether two families that go wrong after a shift have one bug.
         ("shift-indexer", 2),
         ("shift-rope-type", 2),

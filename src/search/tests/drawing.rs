@@ -2,9 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use rand::SeedableRng;
+
 use super::Campaign;
 use crate::case::Relation;
+use crate::generate::Random;
 use crate::model::{Family, families};
+use crate::search::models::{ModelTurns, Purpose};
 
 #[test]
 fn a_search_covers_every_relation_and_family_and_finds_nothing_on_a_healthy_build() {
@@ -17,6 +21,19 @@ fn a_search_covers_every_relation_and_family_and_finds_nothing_on_a_healthy_buil
         assert_eq!((totals.relations.len(), totals.families.len()), (offered, families().len()), "seed {seed}");
         assert_eq!((totals.verdicts["identical"], totals.findings.len(), totals.unconfirmed), (600, 0, 0));
     }
+}
+
+#[test]
+fn a_new_family_loses_its_turn_to_cases_that_fail_and_not_to_draws_that_never_ran() {
+    let (campaign, mut random) = (Campaign::healthy(), Random::seed_from_u64(1));
+    let mut turns = ModelTurns::new(&campaign.search, 0.0);
+    turns.introduce(Family::written("qwen3").unwrap());
+    for _ in 0..64 {
+        assert_eq!(turns.next(None, Purpose::Audits, &mut random).unwrap().family, "qwen3");
+        turns.note_miss("llama");
+    }
+    (0..64).for_each(|_| turns.note_miss("qwen3"));
+    assert_eq!(turns.next(None, Purpose::Audits, &mut random).unwrap().family, "llama");
 }
 
 #[test]
