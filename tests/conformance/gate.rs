@@ -139,9 +139,10 @@ fn data_txt_shows_the_fault_in_the_stock_tool_on_the_users_own_model() {
     let perplexities = ["side A", "side B"].map(|side| {
         let printed = found.stderr.lines().find_map(|line| line.trim().strip_prefix(side)).unwrap();
         let mut stock = Command::new(format!("{prefix}/bin/llama-perplexity"));
-        let output =
-            Outcome::of(stock.args(["-m", &model, "-f"]).arg(&data).args(printed.split_whitespace().skip(1))).exits(0);
-        output.stdout.split_once("[1]").unwrap_or_else(|| panic!("{}", output.stderr)).1.to_owned()
+        stock.args(["-m", &model, "-f"]).arg(&data).args(printed.split_whitespace().skip(1));
+        // On a busy machine, the tool can lose the end of its output and still exit 0.
+        let mut outputs = (0..50).map(|_| Outcome::of(&mut stock).exits(0).stdout);
+        outputs.find_map(|stdout| Some(stdout.split_once("[1]")?.1.split_once(',')?.0.to_owned())).unwrap()
     });
     assert_ne!(perplexities[0], perplexities[1]);
 }
