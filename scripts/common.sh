@@ -42,6 +42,29 @@ python_env() (
     echo "$folder"
 )
 
+# conda_prefix PREFIX PACKAGE...: a prefix can't be moved once made, so a marker beside it says that it is unfinished.
+conda_prefix() {
+    local client
+    [[ -e $1.unfinished || ! -d $1/conda-meta ]] || return 0
+    "$root/scripts/setup" --only conda || exit
+    client=$(command -v micromamba || command -v mamba || command -v conda)
+    say "fetching ${*:2} from conda-forge"
+    mkdir -p "$(dirname "$1")"
+    touch "$1.unfinished"
+    rm -rf "$1"
+    "$client" create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}" >&2 ||
+        die "could not fetch ${*:2}"
+    rm "$1.unfinished"
+}
+
+# Prints the prefix of a Rust that compiles for other platforms, with linkers for an old glibc.
+cross_toolchain() (
+    lock_cache cross-rust
+    conda_prefix "$cache/cross-rust" rust{,-src,-std-aarch64-unknown-linux-gnu,-std-aarch64-apple-darwin,-std-x86_64-pc-windows-msvc}=1.94.0 \
+        sysroot_linux-{64,aarch64}=2.17 gcc_impl_linux-aarch64
+    echo "$cache/cross-rust"
+)
+
 # Runs cargo in this checkout. The scripts all pass --release, so that they share one compiled llama.cpp.
 run_cargo() (
     cd "$root" || exit

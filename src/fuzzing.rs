@@ -53,7 +53,7 @@ fn load(path: &Path) {
     let Ok(case) = stored.case(&LoadOptions::default(), &SETUP) else { return };
     for run in case.runs() {
         assert!(run.side.variables.is_empty() && run.side.unknown.is_empty());
-        assert!(run.side.environment().values().all(|value| !value.contains(['/', '.'])));
+        assert!(run.side.environment().values().all(|value| !value.contains('/') && !value.starts_with('.')));
         let facts = SETUP.models.facts(&run.model).expect("a model that loaded");
         rules::refusal(run, &facts, 256);
         rules::effective(run, &facts);

@@ -154,7 +154,7 @@ impl ParsedSide {
     }
 
     fn is_benchmark(&self) -> bool {
-        self.side.build.as_deref().is_some_and(|it| it.trim_end_matches(".exe").ends_with("llama-bench"))
+        self.side.build.as_deref().is_some_and(|it| super::program_name(it) == "llama-bench")
     }
 
     /// llama-bench runs once for each item of a list. There is always one.

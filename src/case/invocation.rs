@@ -15,6 +15,18 @@ const PASTED_PROGRAMS: &[&str] = &[
     "llama-bench",
     "llama-batched-bench",
 ];
+/// The subcommands of `llama`, each with the program that it stands for.
+const SUBCOMMANDS: &[(&str, &str)] = &[
+    ("serve", "llama-server"),
+    ("server", "llama-server"),
+    ("cli", "llama-cli"),
+    ("client", "llama-cli"),
+    ("completion", "llama-completion"),
+    ("complete", "llama-completion"),
+    ("bench", "llama-bench"),
+    ("batched-bench", "llama-batched-bench"),
+    ("perplexity", "llama-perplexity"),
+];
 /// These have flags of their own, among which a program's name is no flag's value.
 const LAUNCHERS: &[&str] = &["env", "sudo", "time", "nice", "numactl", "taskset", "stdbuf", "timeout", "gdb", "lldb"];
 /// What these run is not the program of that name on this machine.
@@ -35,8 +47,22 @@ fn file_name(word: &str) -> &str {
     word.rsplit(['/', '\\']).next().unwrap_or(word).trim_end_matches(".exe")
 }
 
+/// A side keeps `llama` and its subcommand together, as one word.
+pub fn split_subcommand(build: &str) -> (&str, Option<&'static str>) {
+    let split = build.rsplit_once(' ').filter(|(program, _)| file_name(program) == "llama");
+    let known =
+        split.and_then(|(program, last)| Some((program, SUBCOMMANDS.iter().find(|(name, _)| *name == last)?.0)));
+    known.map_or((build, None), |(program, subcommand)| (program, Some(subcommand)))
+}
+
+/// For a subcommand of `llama`, the program that it stands for.
+pub fn program_name(word: &str) -> &str {
+    let subcommand = split_subcommand(word).1;
+    SUBCOMMANDS.iter().find(|(name, _)| Some(*name) == subcommand).map_or(file_name(word), |(_, program)| program)
+}
+
 pub fn is_pasted_program(word: &str) -> bool {
-    PASTED_PROGRAMS.contains(&file_name(word))
+    PASTED_PROGRAMS.contains(&program_name(word))
 }
 
 pub fn is_variable_name(name: &str) -> bool {
@@ -59,6 +85,9 @@ impl Invocation {
     pub fn read(mut words: Vec<String>) -> Result<Invocation, String> {
         if words.iter().any(|word| word.contains('\0')) {
             return Err("a side can't hold a NUL byte".into());
+        }
+        if let Some(at) = words.windows(2).position(|pair| split_subcommand(&pair.join(" ")).1.is_some()) {
+            words.splice(at..at + 2, [words[at..at + 2].join(" ")]);
         }
         let is_lead = |index: &usize| !sets_variable(&words, *index) && !shell::is_operator(&words[*index]);
         let lead = (0..words.len()).find(is_lead).unwrap_or(words.len());
@@ -95,7 +124,7 @@ impl Invocation {
 
 /// Where a llama.cpp program stands behind other words.
 fn program_among(words: &[String]) -> Result<Option<usize>, String> {
-    let is_program = |word: &String| is_pasted_program(word) || file_name(word) == "llama-perplexity";
+    let is_program = |word: &String| is_pasted_program(word) || program_name(word) == "llama-perplexity";
     let has_flags = |pair: &[String]| is_program(&pair[0]) && pair[1].starts_with('-');
     let program = words.windows(2).position(has_flags).or(words.iter().position(is_program));
     let before = &words[..program.unwrap_or(words.len())];
@@ -103,8 +132,8 @@ fn program_among(words: &[String]) -> Result<Option<usize>, String> {
     let is_command = before.get(1).is_some_and(|second| !second.starts_with('-'));
     if let Some(elsewhere) = commands().find(|name| is_command && ELSEWHERE.contains(name)) {
         return Err(format!(
-            "pplfuzz can't reach a llama.cpp through {elsewhere}. Run pplfuzz there, or write the path of a \
-             llama-server on this machine before llama.cpp's own flags"
+            "a side can't reach a llama.cpp through {elsewhere}. Give that command to --runner-a, and start the side \
+             with the path of llama-server there; or run pplfuzz there"
         ));
     }
     let may_launch = commands().count() == before.len() || commands().any(|name| LAUNCHERS.contains(&name));

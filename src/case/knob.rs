@@ -29,7 +29,7 @@ impl Knob {
 
     /// Whether it only turns a fast path off, so that a fault which goes away with it lies in that path.
     pub fn is_cure(self) -> bool {
-        self == Knob::NoRepack || (self.is_switch() && !self.presents_devices())
+        self == Knob::NoRepack || (self.is_switch() && !self.presents_devices() && self != Knob::CpuVariant)
     }
 
     pub fn has_named_values(self) -> bool {
@@ -62,6 +62,14 @@ impl Knob {
                 refuse("a comma-separated list".into())
             }
             // Stored files may set switches, so none can hold a path.
+            _ if self == Knob::CpuVariant && value.starts_with(|c: char| c.is_ascii_alphanumeric()) => {
+                let is_in_name = |c: char| c.is_ascii_alphanumeric() || "._".contains(c);
+                if value.chars().all(is_in_name) {
+                    Ok(value.to_owned())
+                } else {
+                    refuse("the name of a variant".into())
+                }
+            }
             Kind::Switch { .. }
                 if value.is_empty() || !value.chars().all(|c| c.is_ascii_alphanumeric() || c == ',') =>
             {

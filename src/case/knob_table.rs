@@ -1,6 +1,4 @@
-//! The knob table. Parsing, drawing, shrinking, the adapter, repro.c and docs/knobs.md all derive from it.
-//!
-//! build.rs compiles this file too, so it uses nothing but `limits`.
+//! The knob table. Parsing, drawing, shrinking, the binding, repro.c and docs/knobs.md all derive from it.
 
 use super::limits::{MAX_CHUNK_TOKENS, MAX_THREADS};
 
@@ -48,6 +46,8 @@ pub enum Draw {
     Placement,
     /// A switch that keeps the meaning, which the `switch` relation sets to this value.
     Switched(&'static str),
+    /// Only its own relation sets it, to this value.
+    Compared(&'static str),
     /// One of these values in `percent` of cases, and otherwise the simplest.
     Sometimes {
         percent: u32,
@@ -69,7 +69,7 @@ pub enum Conversion {
 
 #[derive(Debug)]
 pub struct Spec {
-    /// The key in stored files and in the adapter.
+    /// The key in stored files, and in messages to a worker.
     pub name: &'static str,
     /// Spellings; the first is the one printed.
     pub flags: &'static [&'static str],
@@ -82,13 +82,16 @@ pub struct Spec {
     pub draw: Draw,
     /// Whether a side may set it on a build that lacks it, as it may any variable that is no knob.
     pub may_be_lacking: bool,
-    /// The field that it sets, among the parameters of its scope. A flag without one is written out in adapter.c and
-    /// in report/settings.rs.
+    /// The field that it sets, among the parameters of its scope. A flag without one is written out in
+    /// worker/binding/parameters.rs and in report/settings.rs.
     pub field: Option<(&'static str, Conversion)>,
     /// For docs/knobs.md, which a test keeps in step.
     #[cfg_attr(not(test), allow(dead_code))]
     pub help: &'static str,
 }
+
+/// What `-cmoe` keeps on the CPU.
+pub const EXPERT_TENSORS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
 
 const CACHE_TYPES: &[&str] = &["f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"];
 // F32 is listed often, because it leaves the least noise for a fault to hide in.
@@ -316,6 +319,11 @@ knobs! {
     NoSyclPool = switched("GGML_SYCL_ENABLE_VMM", "0", "SYCL", "don't use the virtual memory pool");
     SyclDequantizing = switched("GGML_SYCL_PRIORITIZE_DMMV", "1", "SYCL", "prefer dequantizing kernels");
     NoSyclAsyncMemory = switched("GGML_SYCL_USE_ASYNC_MEM_OP", "0", "SYCL", "allocate and free synchronously");
+
+    BatchCalls = flag("batch-calls", &["--batch-calls"], Choice(&["decode", "process"]), Context,
+        "hand tokens over through `llama_decode`, or through `llama_process` and its batch calls").default("decode")
+        .drawn(Draw::Compared("process"));
+    CpuVariant = switch("PPLFUZZ_CPU_VARIANT", "CPU", "the variant of the CPU backend to load, such as `haswell`");
 }
 
 const fn is_switched(index: usize) -> bool {

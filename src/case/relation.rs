@@ -150,6 +150,9 @@ relations! {
         route("a history of requests to llama-server, against one request alone on a fresh server").needs(Needs::Server);
     Kernels "kernels" =
         relation(Close, &[], "each operation against exact arithmetic, on side B").needs(Tracing).weight(2.0);
+    BatchCalls "batch-calls" = relation(Identical, &[BatchCalls], "`llama_decode` against the calls that replace it");
+    CpuVariant "cpu-variant" =
+        relation(Close, &[CpuVariant], "two variants of the CPU backend that this processor can run").weight(3.0);
 }
 
 impl Relation {

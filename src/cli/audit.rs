@@ -15,6 +15,7 @@ use crate::generate::SEEDS;
 use crate::result::{Audit, Auditing, Checked, FailureKind, Stage, Verdict};
 use crate::store::printable;
 use crate::sys::terminal::{self, say};
+use crate::target::Runner;
 
 const DEFAULT_CHUNK: u32 = 128;
 /// The last tokens of a chunk go one by one, since generation has kernels of its own.
@@ -30,6 +31,9 @@ pub struct Arguments {
     /// The side: "[VAR=value ...] [BUILD] [llama.cpp flags]". Without a BUILD it is the built-in llama.cpp
     #[arg(long, value_name = "SIDE", allow_hyphen_values = true)]
     a: Option<String>,
+    /// Reach its build through a command such as "ssh board", which is put before a pplfuzz for that machine
+    #[arg(long, value_name = "COMMAND")]
+    runner_a: Option<Runner>,
     /// The text [default: the built-in seeds]
     #[arg(short, long, value_name = "TEXT")]
     file: Option<PathBuf>,
@@ -43,9 +47,10 @@ pub struct Arguments {
     flags: Vec<String>,
 }
 
-pub fn run(Arguments { model, a, file, op, common, flags }: Arguments) -> Result<Exit> {
+pub fn run(Arguments { model, a, runner_a, file, op, common, flags }: Arguments) -> Result<Exit> {
     let input = file.as_deref().map(super::texts::Input::read).transpose()?;
-    let mut opened = SideArguments { model, a, flags, ..Default::default() }.open(&common.setup()?)?;
+    let runners = sides::Runners { runner_a, runner_b: None };
+    let mut opened = SideArguments { model, a, flags, runners, ..Default::default() }.open(&common.setup()?)?;
     opened.leave_routes_out();
     let text = input.map(|input| input.last_text(&mut opened)).transpose()?;
     let Sides { builds, sides: [side, _], models, chunk_bound, .. } = opened;

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use clap::Args;
 use serde::Serialize;
 
-use super::sides::expand_home;
 use super::stored::{self, BuildOptions, Trust};
 use super::{Common, print};
 use crate::compare::{Harness, Showing};
@@ -15,8 +14,9 @@ use crate::explain::{Bisection, State};
 use crate::result::Finding;
 use crate::result::Verdict;
 use crate::store::printable;
+use crate::sys::host::expand_home;
 use crate::sys::terminal::{note, say};
-use crate::target::{Build, Setup};
+use crate::target::{Build, Runner, Setup};
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -34,6 +34,9 @@ pub struct Arguments {
     /// Where the finding's model is now, if it has moved
     #[arg(short, long)]
     model: Option<PathBuf>,
+    /// Reach every build through a command such as "ssh board"
+    #[arg(long, value_name = "COMMAND")]
+    runner: Option<Runner>,
     #[command(flatten)]
     trust: Trust,
     #[command(flatten)]
@@ -65,7 +68,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     if let Some(name) = arguments.builds.iter().find(|name| !exists(&expand_home(name))) {
         bad_input!("there is no build {name}");
     }
-    let options = BuildOptions::default();
+    let mut options = BuildOptions::default();
+    options.runners.runner_a = arguments.runner.clone();
     let reference = open_reference(&arguments, &finding, &options, &setup)?;
 
     let name = |place: usize| arguments.builds[place].as_str();
@@ -114,7 +118,8 @@ fn open_reference(
         }
     };
     let case = &finding.minimal.case;
-    let open = |side: usize| options.open_one(name, &[&case.a, &case.b][side].side, setup);
+    let open =
+        |side: usize| options.open_one(options.runners.runner_a.as_ref(), name, &[&case.a, &case.b][side].side, setup);
     let side = match arguments.reference_side.as_deref() {
         Some(side) => usize::from(side == "b"),
         None => {
@@ -135,7 +140,7 @@ fn test(
     let case = &finding.minimal.case;
     let open = |side: usize| match reference {
         Some((own, build)) if *own == side => Ok(build.clone()),
-        _ => options.open_one(name, &[&case.a, &case.b][side].side, setup),
+        _ => options.open_one(options.runners.runner_a.as_ref(), name, &[&case.a, &case.b][side].side, setup),
     };
     let builds = match open(0).and_then(|a| Ok([a, open(1)?])) {
         Err(Error::Input(cause) | Error::Unusable(cause)) => return Ok((State::Skipped, cause)),

@@ -11,10 +11,10 @@ use super::Common;
 use super::aim::AimArguments;
 use super::families::{self, KeyArguments};
 use super::progress::{KeepArguments, Progress};
-use super::sides::{self, SideArguments, Sides};
+use super::sides::{SideArguments, Sides};
 use super::suspects::{self, Suspects};
 use super::texts::Input;
-use crate::case::{Expect, Knob, Relation, Side, limits};
+use crate::case::{Knob, Relation, Side, limits};
 use crate::error::{Exit, Result, bad_input};
 use crate::generate::{Random, Space, Testbed};
 use crate::learn::Teacher;
@@ -37,7 +37,7 @@ pub struct Arguments {
     #[command(flatten)]
     sides: SideArguments,
     /// The build before the change. A fault that it has too is `known`, and only a `new` one gives exit code 1
-    #[arg(long, value_name = "BUILD", conflicts_with = "b")]
+    #[arg(long, value_name = "BUILD", conflicts_with = "second_side")]
     base: Option<String>,
     /// A finding, or a folder of them, whose bugs are `known`
     #[arg(long, value_name = "PATH")]
@@ -46,7 +46,7 @@ pub struct Arguments {
     #[arg(short, long = "file", value_name = "TEXT")]
     files: Vec<PathBuf>,
     /// Without --b, the relations to run; side A keeps its pins [default: all whose knobs aren't pinned]
-    #[arg(long, value_name = "RELATION,...", value_delimiter = ',', conflicts_with = "b")]
+    #[arg(long, value_name = "RELATION,...", value_delimiter = ',', conflicts_with = "second_side")]
     vary: Vec<Relation>,
     /// Without -m, the model families to generate, as `model list --build` names them [default: all]
     #[arg(long, value_name = "FAMILY,...", value_delimiter = ',', conflicts_with = "model")]
@@ -121,7 +121,7 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     if run_alike {
         bad_input!("with no GPU the sides would run alike; --verbose shows which backends load");
     }
-    let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expect.unwrap_or(Expect::Identical));
+    let expect = arguments.sides.b.as_ref().map(|_| arguments.sides.expectation(&builds));
     let [chunk, chunks] = [Knob::Chunk, Knob::Chunks].map(|knob| sides[0].knobs.own_count(knob));
     let least_tokens = u64::from(chunk.unwrap_or(3)) * u64::from(chunks.unwrap_or(1));
     if least_tokens > max_tokens.into() {
@@ -149,10 +149,10 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let base = arguments
         .base
         .as_deref()
-        .map(|name| Build::open(&sides::expand_home(name), &sides[0].environment(), &setup))
+        .map(|name| Build::open_through(builds[0].runner(), name, &sides[0].environment(), &setup))
         .transpose()?;
     let is_served = setup.engine == EngineChoice::Server || arguments.vary == [Relation::Server];
-    if let Some(lacking) = builds.iter().chain(&base).find(|build| is_served && build.server().is_none()) {
+    if let Some(lacking) = builds.iter().chain(&base).find(|build| is_served && !build.has_server()) {
         bad_input!("the build {} has no llama-server; build it, or name a build that has one with --a", lacking.name);
     }
     if is_served && !space.relations.iter().any(|relation| matches!(relation, Relation::Given | Relation::Server)) {
@@ -167,7 +167,11 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     if is_served {
         space.serve_all();
     }
-    if expect.is_some() && sides[0] == sides[1] && models.as_ref().is_none_or(|[a, b]| a == b) {
+    if expect.is_some()
+        && builds[0].is_same(&builds[1])
+        && sides[0] == sides[1]
+        && models.as_ref().is_none_or(|[a, b]| a == b)
+    {
         note!("the sides are equal, so this checks only that a run repeats");
     }
 
@@ -193,12 +197,13 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let jobs = arguments.jobs.unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), max_tokens));
     // Mutating kept cases finds bugs no sooner than fresh draws do, so it is left to those who bring a corpus to build on.
     let is_used = |part: &Guidance| !arguments.without.contains(part) && (*part != Guidance::Pool || corpus.is_some());
+    let memory = builds[0].available_memory().min(builds[1].available_memory());
     let mut search = Search {
         families,
         catalog: None,
         jobs,
         // Each job has two workers, and needs room for their models too.
-        run_bytes: (host::available_memory() / (3 * u64::from(jobs))).min(MOST_RUN_BYTES),
+        run_bytes: (memory / (3 * u64::from(jobs))).min(MOST_RUN_BYTES),
         time: arguments.time.or(arguments.runs.is_none().then_some(DEFAULT_TIME)),
         runs: arguments.runs,
         are_models_named: models.is_some() || !arguments.family.is_empty(),

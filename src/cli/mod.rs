@@ -33,8 +33,9 @@ use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use compare::require_compared;
 
 use crate::error::{Exit, IoContext, Result};
+use crate::sys::host;
 use crate::sys::{interrupt, terminal};
-use crate::target::{EngineChoice, Setup};
+use crate::target::{EngineChoice, Setup, serve_if_host};
 
 /// A differential fuzzer for llama.cpp: finds and shrinks inputs on which two configurations disagree
 ///
@@ -114,6 +115,7 @@ fn one_line(error: &clap::Error) -> String {
 
 /// Runs the command line of the `pplfuzz` program.
 pub fn main() -> ExitCode {
+    serve_if_host();
     let exit = run().and_then(|exit| terminal::check_output().map(|()| exit)).unwrap_or_else(|error| {
         terminal::log(&format!("error: {error}\n"));
         error.exit()
@@ -123,7 +125,7 @@ pub fn main() -> ExitCode {
 
 /// A shell leaves the `~` in `--out=~/x` and in a quoted path alone.
 fn expanding_home(command: clap::Command) -> clap::Command {
-    let expand = |path: PathBuf| path.to_str().map_or(path.clone(), |word| sides::expand_home(word).into());
+    let expand = |path: PathBuf| path.to_str().map_or(path.clone(), |word| host::expand_home(word).into());
     let takes_path = |argument: &Arg| argument.get_value_parser().type_id() == ValueParser::path_buf().type_id();
     let parser = PathBufValueParser::new().map(expand);
     let command = command

@@ -1,6 +1,8 @@
 //! `pplfuzz model`
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,11 +12,12 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
 use super::families::{self, KeyArguments};
-use super::{print, sides};
-use crate::error::{Exit, Result, bad_input};
-use crate::model::{Dimension, Family, ModelFacts, Twin, WeightType};
+use super::print;
+use crate::error::{Exit, IoContext, Result, bad_input};
+use crate::model::{ByteOrder, Dimension, Family, ModelError, ModelFacts, Twin, WeightType};
 use crate::store;
 use crate::sys::files;
+use crate::sys::host;
 use crate::sys::terminal::{note, say};
 use crate::target::{Build, EngineChoice, Setup};
 
@@ -25,6 +28,9 @@ pub struct Arguments {
     /// Print the result as one JSON object
     #[arg(long, global = true)]
     json: bool,
+    /// That of the file to write [default: this machine's]
+    #[arg(long, global = true, value_enum, value_name = "ORDER")]
+    byte_order: Option<ByteOrder>,
 }
 
 #[derive(Debug, Subcommand)]
@@ -42,6 +48,14 @@ enum Action {
     /// Make a small stand-in for a model, from its header alone
     Twin {
         /// A GGUF file, or the first part of a split one
+        model: PathBuf,
+        /// The file to write
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// Copy a GGUF file into the byte order of --byte-order, with the same values
+    Convert {
+        /// A GGUF file, or any one part of a split one
         model: PathBuf,
         /// The file to write
         #[arg(short, long, value_name = "FILE")]
@@ -96,17 +110,19 @@ pub fn parse_dimension(setting: &str) -> Result<(Dimension, u32), String> {
     Ok((dimension, value.parse().map_err(|_| format!("{dimension} needs a whole number"))?))
 }
 
-pub fn run(Arguments { action, json }: Arguments) -> Result<Exit> {
+pub fn run(Arguments { action, json, byte_order }: Arguments) -> Result<Exit> {
+    let order = byte_order.unwrap_or(ByteOrder::NATIVE);
     match action {
         Action::List { build, keys } => list(build.as_deref(), &keys, json)?,
-        Action::New(arguments) => new(arguments, json)?,
-        Action::Twin { model, output } => twin(&model, &output, json)?,
+        Action::New(arguments) => new(arguments, order, json)?,
+        Action::Twin { model, output } => twin(&model, &output, order, json)?,
+        Action::Convert { model, output } => convert(&model, &output, order, json)?,
     }
     Ok(Exit::Clean)
 }
 
 fn open(build: &str) -> Result<Arc<Build>> {
-    Build::open(&sides::expand_home(build), &BTreeMap::new(), &Setup::new(EngineChoice::Auto, false)?)
+    Build::open(&host::expand_home(build), &BTreeMap::new(), &Setup::new(EngineChoice::Auto, false)?)
 }
 
 fn list(build: Option<&str>, keys: &KeyArguments, json: bool) -> Result<()> {
@@ -143,7 +159,7 @@ fn list(build: Option<&str>, keys: &KeyArguments, json: bool) -> Result<()> {
     Ok(())
 }
 
-fn new(arguments: New, json: bool) -> Result<()> {
+fn new(arguments: New, order: ByteOrder, json: bool) -> Result<()> {
     let New { family, output, weights, seed, .. } = arguments;
     let family = match Family::written(&family) {
         Ok(written) => written,
@@ -166,7 +182,7 @@ fn new(arguments: New, json: bool) -> Result<()> {
     recipe.pre_tokenizer = arguments.pre_tokenizer.unwrap_or(recipe.pre_tokenizer);
     recipe.large_activations |= arguments.large_activations;
 
-    store::write_named(&output, &recipe.to_gguf()?)?;
+    store::write_named(&output, &order.of_gguf(recipe.to_gguf()?).map_err(ModelError::ByteOrder)?)?;
     let facts = recipe.facts();
     if json {
         print::json(&json!({ "path": output.to_string_lossy(), "recipe": recipe, "facts": facts }));
@@ -176,14 +192,32 @@ fn new(arguments: New, json: bool) -> Result<()> {
     Ok(())
 }
 
-fn twin(model: &Path, output: &Path, json: bool) -> Result<()> {
-    let original = ModelFacts::read(model)?;
-    // A slip of the hand must not cost a download of many gigabytes.
+/// A slip of the hand must not cost a download of many gigabytes.
+fn require_other(output: &Path, model: &Path) -> Result<()> {
     if files::are_same(output, model) {
         bad_input!("{} is the model itself; name another file", output.display());
     }
+    Ok(())
+}
+
+fn convert(model: &Path, output: &Path, order: ByteOrder, json: bool) -> Result<()> {
+    let original = ByteOrder::of_file(model)?;
+    require_other(output, model)?;
+    let source = BufReader::new(File::open(model).cannot("read", model)?);
+    store::write_with(output, |file| order.convert(source, file))?;
+    if json {
+        print::json(&json!({ "path": output.to_string_lossy(), "from": original, "to": order }));
+    } else {
+        say!("{}: {}-endian", output.display(), if order == ByteOrder::Big { "big" } else { "little" });
+    }
+    Ok(())
+}
+
+fn twin(model: &Path, output: &Path, order: ByteOrder, json: bool) -> Result<()> {
+    let original = ModelFacts::read(model)?;
+    require_other(output, model)?;
     let twin = Twin::of(model)?;
-    store::write_named(output, &twin.to_gguf()?)?;
+    store::write_named(output, &order.of_gguf(twin.to_gguf()?).map_err(ModelError::ByteOrder)?)?;
     let facts = twin.facts();
     if json {
         print::json(&json!({ "path": output.to_string_lossy(), "original": original, "facts": facts }));

@@ -46,7 +46,7 @@ pub fn run(Arguments { mut common, words }: Arguments) -> Result<Exit> {
     let Some(text) = text else { bad_input!("-f is missing: name a text") };
     let setup = common.setup()?;
     let model = sides::open_model(&model.map_err(Error::Input)?, &setup)?;
-    let build = sides::open_build(&side, &setup)?;
+    let build = sides::open_build(&side, None, &setup)?;
     sides::cpu_warning(&build, &side).inspect(|warning| note!("warning: {warning}"));
     let run = Run::new(model, sides::with_default_threads(side), text);
 

@@ -9,6 +9,7 @@ use clap::Args;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use serde::Serialize;
 
+use super::sides::Runners;
 use super::stored::BuildOptions;
 use super::{Common, print};
 use crate::case::Knob;
@@ -26,6 +27,8 @@ pub struct Arguments {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     builds: BuildOptions,
+    #[command(flatten)]
+    runners: Runners,
     /// Where the finding's model is now. For a finding on a twin, it is tried too if the twin is clean
     #[arg(short, long)]
     model: Option<PathBuf>,
@@ -63,7 +66,8 @@ enum Status {
     Error,
 }
 
-pub fn run(arguments: Arguments) -> Result<Exit> {
+pub fn run(mut arguments: Arguments) -> Result<Exit> {
+    arguments.builds.runners = arguments.runners.clone();
     let entries = entries(&arguments.paths);
     if let Some(junit) = &arguments.junit {
         store::prepare_for(junit)?;
@@ -168,8 +172,10 @@ impl Replayer<'_> {
     /// A build on the command line that can't be opened would fail every entry in the same words.
     fn is_common_to_all(&self, error: &Error) -> bool {
         let options = &self.arguments.builds;
-        let named = [&options.build, &options.build_a, &options.build_b].into_iter().flatten();
-        let mut failures = named.filter_map(|name| options.open_one(name, &Default::default(), &self.setup).err());
+        let [a, b] = options.runners.of_sides(false);
+        let named = [(a, &options.build), (a, &options.build_a), (b, &options.build_b)].into_iter();
+        let mut failures =
+            named.filter_map(|(runner, name)| options.open_one(runner, name.as_ref()?, &Default::default(), &self.setup).err());
         matches!(error, Error::Input(_)) && failures.any(|failure| failure.to_string() == error.to_string())
     }
 }

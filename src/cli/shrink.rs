@@ -42,7 +42,8 @@ pub struct Arguments {
     common: Common,
 }
 
-pub fn run(arguments: Arguments) -> Result<Exit> {
+pub fn run(mut arguments: Arguments) -> Result<Exit> {
+    arguments.builds.runners = arguments.sides.runners.clone();
     let start = Instant::now();
     let setup = arguments.common.setup()?;
     let (case, builds, runs) = match (&arguments.finding, &arguments.file) {

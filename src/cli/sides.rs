@@ -4,18 +4,20 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use clap::Args;
+use clap::builder::ArgPredicate;
+use clap::{ArgGroup, Args};
 
 use super::downloads;
 use super::texts::Input;
 use crate::case::{Case, Download, Draw, Expect, Invocation, Knob, Model, ParsedSide, Relation, Run, Side, shell};
 use crate::error::{Error, IoContext, Result, bad_input};
 use crate::model::NOT_CAUSAL;
-use crate::sys::host;
+use crate::sys::host::{self, Hardware, expand_home};
 use crate::sys::terminal::note;
-use crate::target::{Build, EngineChoice, Setup, help_of};
+use crate::target::{Build, EngineChoice, Runner, Setup, help_of};
 
 #[derive(Clone, Debug, Default, Args)]
+#[command(group = ArgGroup::new("second_side").args(["b", "runner_b"]).multiple(true))]
 pub struct SideArguments {
     /// A GGUF model, for each side that doesn't name its own
     #[arg(short, long)]
@@ -25,15 +27,34 @@ pub struct SideArguments {
     pub a: Option<String>,
     /// Side B. Without a BUILD it takes A's
     #[arg(long, value_name = "SIDE", allow_hyphen_values = true)]
+    #[arg(default_value_if("runner_b", ArgPredicate::IsPresent, ""))]
     pub b: Option<String>,
-    /// How alike --a and --b should be [default: identical]
-    #[arg(long, value_enum, requires = "b")]
+    /// How alike --a and --b should be [default: identical, or close on two kinds of machine]
+    #[arg(long, value_enum, requires = "second_side")]
     pub expect: Option<Expect>,
+    #[command(flatten)]
+    pub runners: Runners,
     /// llama.cpp flags for both sides
     #[arg(last = true)]
     pub flags: Vec<String>,
     #[arg(skip)]
     pub names_families: bool,
+}
+
+#[derive(Clone, Debug, Default, Args)]
+pub struct Runners {
+    /// Reach side A's build through a command such as "ssh board", which is put before a pplfuzz for that machine
+    #[arg(long, value_name = "COMMAND")]
+    pub runner_a: Option<Runner>,
+    /// The same for side B. A side B that takes A's build takes its runner too
+    #[arg(long, value_name = "COMMAND")]
+    pub runner_b: Option<Runner>,
+}
+
+impl Runners {
+    pub fn of_sides(&self, share_a_build: bool) -> [Option<&Runner>; 2] {
+        [self.runner_a.as_ref(), self.runner_b.as_ref().or(self.runner_a.as_ref().filter(|_| share_a_build))]
+    }
 }
 
 /// The two sides, ready to run. Without `--b`, the second of each pair repeats the first.
@@ -51,16 +72,6 @@ pub struct Sides {
     pub warnings: Vec<String>,
 }
 
-/// Does what a shell would have done to a word outside quotes, unless there is a file that is really named so.
-pub fn expand_home(word: &str) -> String {
-    match (word.strip_prefix('~'), host::home()) {
-        (Some(rest), Some(home)) if (rest.is_empty() || rest.starts_with('/')) && !Path::new(word).exists() => {
-            format!("{}{rest}", home.display())
-        }
-        _ => word.to_owned(),
-    }
-}
-
 fn listed<'a>(flags: impl Iterator<Item = &'a String>) -> Option<String> {
     let flags = Vec::from_iter(BTreeSet::from_iter(flags.map(String::as_str)));
     (!flags.is_empty()).then(|| flags.join(" "))
@@ -73,7 +84,6 @@ pub fn complete(parsed: &[ParsedSide]) -> Result<Vec<Side>> {
     }
     let mut sides: Vec<Side> = parsed.iter().map(|each| each.side.clone()).collect();
     for side in &mut sides {
-        side.build = side.build.as_deref().map(expand_home);
         side.model = side.model.as_deref().map(expand_home);
         side.variables.values_mut().for_each(|value| *value = expand_home(value));
         for &knob in Knob::ALL.iter().filter(|knob| knob.is_switch() && !knob.presents_devices()) {
@@ -88,8 +98,9 @@ pub fn complete(parsed: &[ParsedSide]) -> Result<Vec<Side>> {
 }
 
 /// Opens a side's build, and checks that it takes the side.
-pub fn open_build(side: &Side, setup: &Arc<Setup>) -> Result<Arc<Build>> {
-    let build = Build::open(side.build.as_deref().unwrap_or(Build::BUILTIN), &side.environment(), setup)?;
+pub fn open_build(side: &Side, runner: Option<&Runner>, setup: &Arc<Setup>) -> Result<Arc<Build>> {
+    let build =
+        Build::open_through(runner, side.build.as_deref().unwrap_or(Build::BUILTIN), &side.environment(), setup)?;
     check(&build, side)?;
     Ok(build)
 }
@@ -165,10 +176,22 @@ impl Sides {
 
 impl SideArguments {
     /// The side as its own line has it, and with the flags for both sides.
-    fn parse(&self, option: &str, line: Option<&str>, setup: &Setup) -> Result<[ParsedSide; 2]> {
+    fn parse(
+        &self,
+        option: &str,
+        line: Option<&str>,
+        runner: Option<&Runner>,
+        setup: &Setup,
+    ) -> Result<[ParsedSide; 2]> {
         let named = |cause: String| Error::Input(format!("{option}: {cause}"));
         let invocation = shell::split(line.unwrap_or_default()).and_then(Invocation::read).map_err(named)?;
-        let help = invocation.pasted_program().map(|program| help_of(&expand_home(program), setup)).transpose()?;
+        let help = invocation
+            .pasted_program()
+            .map(|program| match runner {
+                Some(runner) => runner.help_of(program, setup),
+                None => help_of(&expand_home(program), setup),
+            })
+            .transpose()?;
         let help = help.unwrap_or_default();
         let own = ParsedSide::new(invocation, &help).map_err(named)?;
         // The other words may hold a key.
@@ -230,9 +253,9 @@ impl SideArguments {
     }
 
     pub fn open(&self, setup: &Arc<Setup>) -> Result<Sides> {
-        let [own_a, parsed_a] = self.parse("--a", self.a.as_deref(), setup)?;
+        let [own_a, parsed_a] = self.parse("--a", self.a.as_deref(), self.runners.runner_a.as_ref(), setup)?;
         let [own_b, parsed_b] = match &self.b {
-            Some(line) => self.parse("--b", Some(line), setup)?,
+            Some(line) => self.parse("--b", Some(line), self.runners.runner_b.as_ref(), setup)?,
             None => [own_a.clone(), parsed_a.clone()],
         };
         let pasted = [&own_a.side, &own_b.side].into_iter().filter(|side| side.is_pasted());
@@ -240,6 +263,7 @@ impl SideArguments {
         let parsed = [parsed_a, parsed_b];
         let mut sides = complete(&parsed)?;
         let (mut b, mut a) = (sides.remove(1), sides.remove(0));
+        let runners = self.runners.of_sides(self.b.is_none() || (a.build.is_some() && b.build.is_none()));
         a.build = a.build.or(Some(Build::BUILTIN.into()));
         b.build = b.build.or(a.build.clone());
         // Chunks must line up for their positions to be compared.
@@ -266,12 +290,13 @@ impl SideArguments {
         {
             bad_input!("{a} and {b} have vocabularies of different sizes, so their logits can't be compared");
         }
-        let build_a = open_build(&a, setup)?;
-        let build_b = if (&a.build, a.environment()) == (&b.build, b.environment()) {
+        let build_a = open_build(&a, runners[0], setup)?;
+        let build_b = if (&a.build, a.environment(), runners[0]) == (&b.build, b.environment(), runners[1]) {
             check(&build_a, &b).map(|()| build_a.clone())?
         } else {
-            open_build(&b, setup)?
+            open_build(&b, runners[1], setup)?
         };
+        (a.build, b.build) = (Some(build_a.name.clone()), Some(build_b.name.clone()));
         let has_gpu = build_a.capabilities().has_gpu() || build_b.capabilities().has_gpu();
         let differences = a.knobs.differences(&b.knobs);
         let run_alike =
@@ -291,6 +316,13 @@ impl SideArguments {
         let mut sides = Sides { builds, sides, models, command, chunk_bound, run_alike, warnings: Vec::new() };
         warnings.into_iter().for_each(|warning| sides.warn(warning));
         Ok(sides)
+    }
+
+    /// Two kinds of processor round differently.
+    pub fn expectation(&self, builds: &[Arc<Build>; 2]) -> Expect {
+        let kind = |build: &Build| Hardware { cores: 0, ..build.hardware() };
+        let are_alike = || builds[0].runner() == builds[1].runner() || kind(&builds[0]) == kind(&builds[1]);
+        self.expect.unwrap_or_else(|| if are_alike() { Expect::Identical } else { Expect::Close })
     }
 
     /// The one case that `compare` runs, with llama-perplexity's defaults for all that isn't named.
@@ -315,7 +347,7 @@ impl SideArguments {
             }
             Run::new(models[which].clone(), side, text.clone())
         });
-        Ok((Case { a, b, relation: Relation::Given, expect: self.expect.unwrap_or(Expect::Identical) }, builds))
+        Ok((Case { a, b, relation: Relation::Given, expect: self.expectation(&builds) }, builds))
     }
 }
 

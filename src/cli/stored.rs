@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use clap::Args;
 
-use super::sides::expand_home;
+use super::sides::Runners;
 use crate::case::{Case, Side, is_variable_name, quote};
 use crate::error::{Error, Result};
 use crate::result::Finding;
 use crate::store::{self, LoadOptions, printable};
-use crate::target::{Build, Setup};
+use crate::target::{Build, Runner, Setup};
 
-type Opened = BTreeMap<(String, BTreeMap<String, String>), Arc<Build>>;
+type Opened = BTreeMap<(Option<String>, String, BTreeMap<String, String>), Arc<Build>>;
 
 #[derive(Clone, Debug, Default, Args)]
 pub struct BuildOptions {
@@ -26,6 +26,9 @@ pub struct BuildOptions {
     /// The build for side B
     #[arg(long, value_name = "BUILD")]
     pub build_b: Option<String>,
+    /// Each command takes these itself, since `shrink` has them among its sides.
+    #[arg(skip)]
+    pub runners: Runners,
     #[command(flatten)]
     pub trust: Trust,
     #[arg(skip)]
@@ -125,14 +128,16 @@ impl BuildOptions {
     }
 
     fn open(&self, names: [&str; 2], case: &Case, setup: &Arc<Setup>) -> Result<[Arc<Build>; 2]> {
-        Ok([self.open_one(names[0], &case.a.side, setup)?, self.open_one(names[1], &case.b.side, setup)?])
+        let runners = self.runners.of_sides(self.build.is_some());
+        let [a, b] = [(0, &case.a), (1, &case.b)].map(|(which, run)| (runners[which], names[which], &run.side));
+        Ok([self.open_one(a.0, a.1, a.2, setup)?, self.open_one(b.0, b.1, b.2, setup)?])
     }
 
-    pub fn open_one(&self, name: &str, side: &Side, setup: &Arc<Setup>) -> Result<Arc<Build>> {
+    pub fn open_one(&self, runner: Option<&Runner>, name: &str, side: &Side, setup: &Arc<Setup>) -> Result<Arc<Build>> {
         let mut opened = self.opened.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let key = (expand_home(name), side.environment());
+        let key = (runner.map(Runner::to_string), name.to_owned(), side.environment());
         if !opened.contains_key(&key) {
-            opened.insert(key.clone(), Build::open(&key.0, &key.1, setup)?);
+            opened.insert(key.clone(), Build::open_through(runner, name, &key.2, setup)?);
         }
         Ok(opened[&key].clone())
     }

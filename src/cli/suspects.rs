@@ -26,7 +26,8 @@ impl Suspects {
 
     pub fn as_written(&self, texts: &[Text]) -> Pasted {
         let ParsedSide { side, slots, alternatives, .. } = &self.0;
-        let is_server = side.build.as_deref().is_some_and(|program| program.contains("llama-server"));
+        let is_server =
+            side.build.as_deref().is_some_and(|program| crate::case::program_name(program) == "llama-server");
         Pasted {
             batch: side.knobs.count(Knob::Batch).unwrap_or(u32::MAX),
             slots: slots.unwrap_or(if is_server { SERVER_SLOTS } else { 1 }),

@@ -3,10 +3,11 @@
 use std::io::Read;
 use std::path::Path;
 
-use super::sides::{Sides, expand_home};
+use super::sides::Sides;
 use crate::case::{Knob, Model, Text, limits};
 use crate::error::{Error, IoContext, Result, bad_input};
 use crate::model::{ChatTemplate, Header, Request};
+use crate::sys::host::expand_home;
 use crate::sys::terminal::note;
 
 /// Reads a text as `llama-perplexity -f` does.

@@ -164,7 +164,7 @@ impl Harness {
             return Err(Stop::unsupported(Stage::Load, objection));
         }
         let build = &self.builds[which as usize];
-        if run.in_order().any(|run| run.route.history.is_some()) && build.server().is_none() {
+        if run.in_order().any(|run| run.route.history.is_some()) && !build.has_server() {
             return Err(Stop::unsupported(
                 Stage::Load,
                 format!("the build {} has no llama-server for these requests", build.name),

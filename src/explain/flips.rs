@@ -100,7 +100,7 @@ fn changes_of(probe: &Probe, knob: Knob) -> Vec<Change> {
     let case = &probe.evidence.case;
     let [a, b] = [&case.a, &case.b].map(|run| run.side.knobs.get(knob));
     if a == b {
-        return other_values(knob, a, case).iter().map(|value| on_both(probe, knob, value.as_deref())).collect();
+        return other_values(knob, a, probe).iter().map(|value| on_both(probe, knob, value.as_deref())).collect();
     }
     let mut changed = [case.clone(), case.clone()];
     changed[0].a.side.knobs.put(knob, b);
@@ -110,13 +110,15 @@ fn changes_of(probe: &Probe, knob: Knob) -> Vec<Change> {
 }
 
 /// The simplest value, and one that the search would draw. `None` leaves the knob unset.
-fn other_values(knob: Knob, current: Option<&str>, case: &Case) -> Vec<Option<String>> {
-    let spec = knob.spec();
+fn other_values(knob: Knob, current: Option<&str>, probe: &Probe) -> Vec<Option<String>> {
+    let (spec, case) = (knob.spec(), &probe.evidence.case);
+    let plainest_variant = probe.harness.builds()[1].capabilities().cpu_variants.first().map(String::as_str);
     if spec.draw == Draw::Batching {
         return vec![Some(case.chunk_tokens().to_string())];
     }
     let drawn = match (spec.kind, spec.draw) {
         (_, Draw::Switched(value)) => Some(value).filter(|_| current.is_none()),
+        _ if knob == Knob::CpuVariant => plainest_variant.filter(|_| current.is_none()),
         (Kind::Switch { .. }, _) => Some("1").filter(|_| current.is_none()),
         (_, Draw::Never) => None,
         (Kind::Toggle { .. }, _) => Some("on"),

@@ -65,7 +65,7 @@ pub fn vary(space: &Space, wanted: Constraints, parent: &Knobs, random: &mut imp
     let everything_is_resized = Length::of_chunk(parent.batching().chunk) != wanted.length || random.random_ratio(1, 4);
     for &knob in Knob::ALL {
         let redrawn = match knob.spec().draw {
-            Draw::Never | Draw::Switched(_) => true,
+            Draw::Never | Draw::Switched(_) | Draw::Compared(_) => true,
             // The number of sequences lives in -b and -c together.
             Draw::Batching => everything_is_resized || (knob == Knob::Ubatch && random.random_ratio(1, 3)),
             // A split needs its devices.

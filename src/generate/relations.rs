@@ -113,13 +113,28 @@ pub fn derive(
             a.unset(*knob);
             b.set(*knob, value);
         }
+        Relation::CpuVariant => {
+            // Half of the time against the plainest, whose kernels share the least with any other's.
+            let variants = &space.testbed.cpu_variants;
+            let second = random.random_range(1..variants.len().max(2));
+            let first = if random.random_bool(0.5) { 0 } else { random.random_range(0..second) };
+            a.set(Knob::CpuVariant, variants.get(first)?);
+            b.set(Knob::CpuVariant, variants.get(second)?);
+            // The device would do the work.
+            if space.has_device() && space.is_free(Knob::Devices) {
+                [a, b].into_iter().for_each(|knobs| knobs.set(Knob::Devices, "none"));
+            }
+        }
         // Any other relation sets one knob against its simplest value.
         _ => {
             // The table lists a device's switch after the CPU's, which does nothing where the device does the work.
             let knob = *wanted.relation.knobs().iter().rfind(|knob| space.may_vary(**knob))?;
-            let Draw::Sometimes { values, .. } = knob.spec().draw else { return None };
             a.put(knob, knob.simplest());
-            b.set(knob, values.choose(random)?);
+            match knob.spec().draw {
+                Draw::Sometimes { values, .. } => b.set(knob, values.choose(random)?),
+                Draw::Compared(value) => b.set(knob, value),
+                _ => return None,
+            }
         }
     }
     Some(())

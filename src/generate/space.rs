@@ -14,6 +14,7 @@ pub struct Testbed {
     pub knobs: BTreeSet<Knob>,
     /// Names for `-dev`.
     pub gpus: Vec<String>,
+    pub cpu_variants: Vec<String>,
     pub max_sequences: u32,
     /// Whether the engines take routes and preludes.
     pub routes: bool,
@@ -28,12 +29,13 @@ pub struct Testbed {
 
 impl Testbed {
     pub fn of(builds: &[Arc<Build>; 2], cores: u32) -> Testbed {
-        let server = builds.iter().all(|build| build.server().is_some());
+        let server = builds.iter().all(|build| build.has_server());
         let [a, b] = builds.each_ref().map(|build| build.capabilities());
         let on_both = |name: &String| b.gpus().any(|device| device.name == *name);
         Testbed {
             knobs: &a.knobs & &b.knobs,
             gpus: a.gpus().map(|device| device.name.clone()).filter(on_both).collect(),
+            cpu_variants: a.cpu_variants.iter().filter(|name| b.cpu_variants.contains(name)).cloned().collect(),
             max_sequences: a.max_sequences.min(b.max_sequences),
             routes: a.routes && b.routes,
             tracing: a.tracing && b.tracing,
@@ -164,7 +166,7 @@ impl Space {
             .filter(|it| it.spec().needs == Needs::Routes && base.capabilities().routes)
             .collect();
         // Nothing could tell a server's old bugs from new ones.
-        self.relations.retain(|relation| *relation != Relation::Server || base.server().is_some());
+        self.relations.retain(|relation| *relation != Relation::Server || base.has_server());
         self.relations.push(Relation::Given);
         (self.has_base, self.expect) = (true, Expect::Close);
     }
@@ -210,6 +212,7 @@ impl Space {
         match pinned {
             Some(knob) if all_needed || none_free => Some(format!("{} is pinned", knob.spelling())),
             _ if none_free && relation == Switch => Some("the build has no such switch".into()),
+            _ if none_free && relation == CpuVariant => Some("the build has no two CPU variants that run here".into()),
             _ if none_free => Some(format!("the build lacks {}", knobs[0].spelling())),
             _ => match relation.spec().needs {
                 Needs::Device if !self.has_device() => Some("there is no device".into()),
@@ -219,7 +222,8 @@ impl Space {
                 Needs::Server if self.pin(Knob::Chunks).is_some_and(|chunks| chunks > 1) => {
                     Some("--chunks is pinned".into())
                 }
-                Needs::Tracing if !self.testbed.tracing => Some("the tool engine can't do it".into()),
+                Needs::Tracing if !self.testbed.routes => Some("the tool engine can't do it".into()),
+                Needs::Tracing if !self.testbed.tracing => Some("the build doesn't show its nodes".into()),
                 Needs::Tracing => rules::audit_obstacle(&self.sides[0].knobs),
                 _ => None,
             },

@@ -1,12 +1,12 @@
-//! A bounded folder of generated models, shared by threads and processes.
+//! A bounded folder of generated models, and of copies in the other byte order, shared by threads and processes.
 
 use std::fs::{self, File, FileTimes};
-use std::io::{self, Write};
+use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use super::{ModelError, Recipe};
+use super::{ByteOrder, Header, ModelError, Recipe};
 
 /// A model that was asked for this recently may be about to be loaded.
 const IN_USE: Duration = Duration::from_secs(60);
@@ -17,6 +17,8 @@ const HARD_FACTOR: u64 = 4;
 /// The folder is listed each time that this fraction of a bound has been written.
 const SWEEP_FRACTION: u64 = 8;
 const PREFIX: &str = "generated-";
+const CONVERTED: &str = "converted-";
+const COPY_KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Load {
@@ -43,24 +45,66 @@ impl ModelCache {
 
     /// The recipe's file, which is generated unless it is there and whole.
     pub fn path(&self, recipe: &Recipe) -> Result<PathBuf, ModelError> {
+        self.path_in(recipe, ByteOrder::Little)
+    }
+
+    pub fn path_in(&self, recipe: &Recipe, order: ByteOrder) -> Result<PathBuf, ModelError> {
         let header = recipe.header()?;
-        let weights = recipe.weights_of(&header);
-        let name = format!("{PREFIX}{}-v{}-{:032x}.gguf", recipe.family, recipe.version, weights.fingerprint());
+        let (weights, mark) = (recipe.weights_of(&header), if order == ByteOrder::Big { "-be" } else { "" });
+        let name = format!("{PREFIX}{}-v{}-{:032x}{mark}.gguf", recipe.family, recipe.version, weights.fingerprint());
         let path = self.folder.join(name);
         if mark_used(&path, header.bytes).is_err() {
-            let bytes = weights.to_gguf()?;
+            let bytes = order.of_gguf(weights.to_gguf()?).map_err(ModelError::ByteOrder)?;
             self.make_room(header.bytes);
-            self.write(&path, &bytes).map_err(|cause| ModelError::Write { path: self.folder.clone(), cause })?;
+            self.write(&path, |file| file.write_all(&bytes))?;
         }
         Ok(path)
     }
 
-    fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        fs::create_dir_all(&self.folder)?;
-        let mut file = tempfile::Builder::new().prefix(PREFIX).suffix(".part").tempfile_in(&self.folder)?;
-        file.write_all(bytes)?;
-        file.persist(path)?;
-        Ok(())
+    /// The model itself if it has this order, and otherwise a converted copy of each of its parts.
+    pub fn copy_in(&self, model: &Path, order: ByteOrder) -> Result<PathBuf, ModelError> {
+        if ByteOrder::of_file(model)? == order {
+            return Ok(model.to_owned());
+        }
+        let blame = |cause| ModelError::Read { path: model.to_owned(), cause };
+        let others = Header::read_part(model).and_then(|header| header.other_parts(model)).map_err(blame)?;
+        let changed = fs::metadata(model).and_then(|status| status.modified()).ok();
+        let identity = xxhash_rust::xxh3::xxh3_64(format!("{model:?} {changed:?}").as_bytes());
+        // The parts of a split model find each other by the ends of their names.
+        let copy_of = |part: &Path| {
+            self.folder.join(format!("{CONVERTED}{identity:016x}-{}", part.file_name().unwrap_or_default().display()))
+        };
+        for part in others.iter().map(PathBuf::as_path).chain([model]) {
+            let source = File::open(part).map_err(|cause| blame(cause.into()))?;
+            if mark_used(&copy_of(part), source.metadata().map_or(0, |status| status.len())).is_err() {
+                self.forget_old_copies();
+                self.write(&copy_of(part), |file| order.convert(BufReader::new(source), file))?;
+            }
+        }
+        Ok(copy_of(model))
+    }
+
+    /// A copy may be far larger than the folder's bound, so it goes by its age alone.
+    fn forget_old_copies(&self) {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let copies = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(CONVERTED));
+        for old in copies.filter(|entry| entry.metadata().is_ok_and(|status| idle(&status) > COPY_KEPT)) {
+            fs::remove_file(old.path()).ok();
+        }
+    }
+
+    fn write(&self, path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), ModelError> {
+        let write = || {
+            fs::create_dir_all(&self.folder)?;
+            let mut file = tempfile::Builder::new().prefix(PREFIX).suffix(".part").tempfile_in(&self.folder)?;
+            fill(&mut file)?;
+            // Windows won't replace a file that a worker has mapped, and that one is as good.
+            file.persist(path).map(drop).or_else(|error| if path.is_file() { Ok(()) } else { Err(error.error) })
+        };
+        write().map_err(|cause| match cause.kind() {
+            io::ErrorKind::Unsupported => ModelError::ByteOrder(cause),
+            _ => ModelError::Write { path: self.folder.clone(), cause },
+        })
     }
 
     fn make_room(&self, bytes: u64) {

@@ -19,6 +19,8 @@ pub enum ModelError {
     OutOfMemory { bytes: u64 },
     #[error("cannot read the model {}: {cause}", path.display())]
     Read { path: PathBuf, cause: HeaderError },
+    #[error("the model can't be converted to the other byte order: {0}")]
+    ByteOrder(io::Error),
     #[error("cannot write a generated model to the cache (PPLFUZZ_CACHE can name another) in {}: {cause}", path.display())]
     Write { path: PathBuf, cause: io::Error },
 }
@@ -42,7 +44,7 @@ pub enum HeaderError {
     Io(io::Error),
     #[error("it is not a GGUF file")]
     NotGguf,
-    #[error("it has GGUF version {0}, and only little-endian versions 2 and 3 are supported")]
+    #[error("it has GGUF version {0}, and only versions 2 and 3 are supported")]
     Version(u32),
     #[error("it is cut off inside its header")]
     CutOffHeader,

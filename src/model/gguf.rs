@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::TensorType;
+use super::{ByteOrder, TensorType};
 
 pub(super) const MAGIC: &[u8; 4] = b"GGUF";
 pub(super) const ALIGNMENT: u64 = 32;
@@ -192,6 +192,8 @@ pub struct Header {
     pub data_start: u64,
     /// The size of the whole model, with all its parts if it is split.
     pub bytes: u64,
+    /// That of the file. The values here are little-endian whatever it is, and so is their encoding.
+    pub byte_order: ByteOrder,
 }
 
 impl Header {

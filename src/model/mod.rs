@@ -1,12 +1,13 @@
 //! Models as part of a case: recipes that become GGUF bytes, facts about any GGUF, and twins of users' models.
 //!
 //! A [`Recipe`] or a [`Twin`] first becomes a [`Header`], which is enough for facts and sizes. Weights follow from
-//! the tensors' names and a seed. Only the header reader and the cache do I/O.
+//! the tensors' names and a seed. Only the readers of files and the cache do I/O.
 
 mod aim;
 mod blocks;
 mod blueprint;
 mod builder;
+mod byte_order;
 mod cache;
 mod chat;
 mod dimension;
@@ -17,6 +18,7 @@ mod families;
 mod family;
 mod formula;
 mod gguf;
+mod lora;
 mod outliers;
 mod reader;
 mod recipe;
@@ -32,6 +34,7 @@ mod weights;
 
 pub use aim::Aim;
 pub use blueprint::{Blueprint, Gains, Variation};
+pub use byte_order::ByteOrder;
 pub use cache::ModelCache;
 pub use chat::{ChatTemplate, Request};
 pub use dimension::{Dimension, Shape};
@@ -41,6 +44,7 @@ pub use families::families;
 pub use family::Family;
 pub use formula::{dimensions_in, value as setting_value};
 pub use gguf::{Header, Tensor, Value};
+pub use lora::lora_for;
 pub use recipe::Recipe;
 pub use tensor_type::{TensorType, WeightType};
 pub use tokenizer::{PRE_TOKENIZERS, SENTENCEPIECE};

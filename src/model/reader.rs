@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::error::excerpt;
 use super::gguf::{self, Header, Tensor, Value};
-use super::{HeaderError, ModelError, TensorType};
+use super::{ByteOrder, HeaderError, ModelError, TensorType};
 
 // Each limit is many times what the largest real models need.
 const MOST_HEADER_BYTES: u64 = 128 << 20;
@@ -28,9 +28,24 @@ fn at_most(count: u64, limit: u64, what: &str) -> Result<u64, HeaderError> {
 struct Parser<R> {
     source: R,
     position: u64,
+    byte_order: ByteOrder,
+    /// All that has been read, in this order.
+    copy: Option<(ByteOrder, Vec<u8>)>,
 }
 
 impl<R: Read> Parser<R> {
+    /// Makes numbers of this size, just read, little-endian.
+    fn take_in(&mut self, bytes: &mut [u8], size: usize) {
+        if self.byte_order == ByteOrder::Big {
+            bytes.chunks_mut(size).for_each(<[u8]>::reverse);
+        }
+        match &mut self.copy {
+            Some((ByteOrder::Little, copy)) => copy.extend(&*bytes),
+            Some((ByteOrder::Big, copy)) => copy.extend(bytes.chunks(size).flat_map(|number| number.iter().rev())),
+            None => {}
+        }
+    }
+
     fn fixed<const N: usize>(&mut self) -> Result<[u8; N], HeaderError> {
         let mut bytes = [0; N];
         self.source.read_exact(&mut bytes)?;
@@ -38,24 +53,48 @@ impl<R: Read> Parser<R> {
         Ok(bytes)
     }
 
+    fn number<const N: usize>(&mut self) -> Result<[u8; N], HeaderError> {
+        let mut bytes = self.fixed()?;
+        self.take_in(&mut bytes, N);
+        Ok(bytes)
+    }
+
     fn u32(&mut self) -> Result<u32, HeaderError> {
-        self.fixed().map(u32::from_le_bytes)
+        self.number().map(u32::from_le_bytes)
     }
 
     fn u64(&mut self) -> Result<u64, HeaderError> {
-        self.fixed().map(u64::from_le_bytes)
+        self.number().map(u64::from_le_bytes)
     }
 
-    fn append(&mut self, length: u64, out: &mut Vec<u8>) -> Result<(), HeaderError> {
+    fn append(&mut self, items: u64, size: usize, out: &mut Vec<u8>) -> Result<(), HeaderError> {
+        let (start, length) = (out.len(), items.saturating_mul(size as u64));
         self.position = at_most(self.position.saturating_add(length), MOST_HEADER_BYTES, "bytes of header")?;
         let read = self.source.by_ref().take(length).read_to_end(out)?;
+        self.take_in(&mut out[start..], size);
         if read as u64 == length { Ok(()) } else { Err(HeaderError::CutOffHeader) }
+    }
+
+    /// Reads the magic and the version, of which only the second tells the byte order.
+    fn start(&mut self) -> Result<(), HeaderError> {
+        match self.fixed() {
+            Ok(mut magic) if magic == *gguf::MAGIC => self.take_in(&mut magic, 1),
+            Err(HeaderError::Io(error)) => return Err(HeaderError::Io(error)),
+            _ => return Err(HeaderError::NotGguf),
+        }
+        let mut version: [u8; 4] = self.fixed()?;
+        self.byte_order = if version.starts_with(&[0; 2]) { ByteOrder::Big } else { ByteOrder::Little };
+        self.take_in(&mut version, 4);
+        match u32::from_le_bytes(version) {
+            2 | 3 => Ok(()),
+            version => Err(HeaderError::Version(version)),
+        }
     }
 
     fn name(&mut self) -> Result<String, HeaderError> {
         let length = at_most(self.u64()?, MOST_NAME_BYTES, "bytes in a name")?;
         let mut bytes = Vec::new();
-        self.append(length, &mut bytes)?;
+        self.append(length, 1, &mut bytes)?;
         String::from_utf8(bytes).or_else(|_| malformed("a name in it is not UTF-8"))
     }
 
@@ -67,12 +106,12 @@ impl<R: Read> Parser<R> {
         let items = length.unwrap_or(1);
         let mut encoded = Vec::new();
         if let Some(size) = gguf::item_size(kind) {
-            self.append(items.saturating_mul(size as u64), &mut encoded)?;
+            self.append(items, size, &mut encoded)?;
         } else if kind == gguf::STRING {
             for _ in 0..items {
                 let bytes = self.u64()?;
                 encoded.extend(bytes.to_le_bytes());
-                self.append(bytes, &mut encoded)?;
+                self.append(bytes, 1, &mut encoded)?;
             }
         } else {
             return malformed(format!("its key {:?} has the unknown type {kind}", excerpt(key)));
@@ -96,23 +135,35 @@ impl<R: Read> Parser<R> {
     }
 }
 
+impl ByteOrder {
+    pub fn of_file(path: &Path) -> Result<ByteOrder, ModelError> {
+        let read = || {
+            let mut parser =
+                Parser { source: File::open(path)?, position: 0, byte_order: ByteOrder::Little, copy: None };
+            parser.start().map(|()| parser.byte_order)
+        };
+        read().map_err(|cause| ModelError::Read { path: path.to_owned(), cause })
+    }
+}
+
 impl Header {
     /// Parses the start of one GGUF file. `bytes` is then the least size that the file can have.
     pub fn parse(source: impl Read) -> Result<Self, HeaderError> {
-        let mut parser = Parser { source, position: 0 };
-        match parser.fixed() {
-            Ok(magic) if magic == *gguf::MAGIC => {}
-            Err(HeaderError::Io(error)) => return Err(HeaderError::Io(error)),
-            _ => return Err(HeaderError::NotGguf),
-        }
-        let version = parser.u32()?;
-        if !matches!(version, 2 | 3) {
-            return Err(HeaderError::Version(version));
-        }
+        Self::parse_with(&mut Parser { source, position: 0, byte_order: ByteOrder::Little, copy: None })
+    }
+
+    /// Also gives the bytes that it read, in this order.
+    pub(super) fn parse_into(source: impl Read, order: ByteOrder) -> Result<(Self, Vec<u8>), HeaderError> {
+        let mut parser = Parser { source, position: 0, byte_order: ByteOrder::Little, copy: Some((order, Vec::new())) };
+        Ok((Self::parse_with(&mut parser)?, parser.copy.unwrap_or_default().1))
+    }
+
+    fn parse_with(parser: &mut Parser<impl Read>) -> Result<Self, HeaderError> {
+        parser.start()?;
         let tensors = at_most(parser.u64()?, MOST_TENSORS, "tensors")?;
         let keys = at_most(parser.u64()?, MOST_KEYS, "metadata keys")?;
 
-        let mut header = Self::default();
+        let mut header = Self { byte_order: parser.byte_order, ..Self::default() };
         for _ in 0..keys {
             let key = parser.name()?;
             let value = parser.value(&key)?;
@@ -147,7 +198,7 @@ impl Header {
         Ok(header)
     }
 
-    fn read_part(path: &Path) -> Result<Self, HeaderError> {
+    pub(super) fn read_part(path: &Path) -> Result<Self, HeaderError> {
         // Opening a pipe would block, so look first.
         let status = fs::metadata(path)?;
         if !status.is_file() {

@@ -13,6 +13,7 @@ use crate::result::{
     BuildInfo, Comparison, Evidence, Finding, Flip, Level, SideResult, Site, Tensor, Trace, Variant, Verdict,
 };
 use crate::store::{FileNames, file_names};
+use crate::sys::host::Hardware;
 
 const MAX_CHUNKS: usize = 16;
 
@@ -25,7 +26,7 @@ pub struct Facts<'a> {
     fully_shrunk: bool,
     cases: Vec<CaseFacts>,
     builds: Vec<&'a BuildInfo>,
-    system: &'a str,
+    system: String,
     backends: BTreeSet<&'a str>,
     hardware: Vec<String>,
     flips: Vec<FlipFacts<'a>>,
@@ -100,9 +101,16 @@ impl<'a> Facts<'a> {
         let Evidence { case, comparison, .. } = &finding.minimal;
         let builds: Vec<&BuildInfo> = finding.builds.iter().take(1 + usize::from(finding.two_builds)).collect();
         let devices = || builds.iter().flat_map(|build| &build.devices);
-        let machine = &finding.hardware;
-        let mut hardware =
-            vec![format!("{} ({}, {} hardware threads)", machine.cpu, machine.architecture, machine.cores)];
+        let describe = |it: &Hardware| format!("{} ({}, {} hardware threads)", it.cpu, it.architecture, it.cores);
+        let mut hardware = Vec::from_iter(finding.machines().map(describe));
+        hardware.dedup();
+        let mut systems = Vec::from_iter(finding.machines().map(|machine| match machine.system.as_str() {
+            "linux" => "Linux",
+            "macos" => "Mac",
+            "windows" => "Windows",
+            other => other,
+        }));
+        systems.dedup();
         let gpus = devices().filter(|device| device.is_gpu).map(|gpu| format!("{}: {}", gpu.name, gpu.description));
         hardware.extend(gpus.collect::<BTreeSet<_>>());
         let case_facts =
@@ -121,11 +129,7 @@ impl<'a> Facts<'a> {
             relation: relation(case),
             fully_shrunk: finding.fully_shrunk,
             cases: cases(finding).into_iter().map(case_facts).collect(),
-            system: match machine.system.as_str() {
-                "linux" => "Linux",
-                "macos" => "Mac",
-                other => other,
-            },
+            system: systems.join(", "),
             backends: devices().map(|device| form_name(&device.backend)).collect(),
             hardware,
             builds,

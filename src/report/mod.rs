@@ -10,6 +10,7 @@ mod facts;
 mod fault;
 mod operation;
 mod page;
+mod powershell;
 mod program;
 mod script;
 mod served;
@@ -40,6 +41,7 @@ pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<
     let has_program = !operation::is_the_fault(finding) && !stock.subject.is_served();
     let program = has_program.then(|| program::render(finding, &Subject::lead(finding, Reproducer::Program)));
     files.splice(1..1, program.map(|program| ("repro.c", program)));
+    files.extend(finding.is_of_windows().then(|| ("repro.ps1", powershell::render(finding, &stock))));
     let twin_stock = Subject::twin(finding, Reproducer::Script).map(|twin| script::Stock::new(twin, None));
     files.extend(twin_stock.map(|stock| ("twin-repro.sh", script::render(finding, &stock))));
     let twin = Subject::twin(finding, Reproducer::Program).filter(|twin| !twin.is_served());
@@ -63,9 +65,11 @@ fn replay_words(finding: &Finding, path: &str) -> Vec<String> {
     let mut words = vec!["pplfuzz", "replay", path];
     match finding.two_builds {
         true => words.extend(["--build-a", a, "--build-b", b]),
-        false if a != Build::BUILTIN => words.extend(["--build", a]),
+        false if a != Build::BUILTIN || finding.builds[0].machine.is_some() => words.extend(["--build", a]),
         false => {}
     }
+    let runners = finding.builds.iter().zip(["--runner-a", "--runner-b"]).take(1 + usize::from(finding.two_builds));
+    words.extend(runners.filter(|(build, _)| build.machine.is_some()).flat_map(|(_, flag)| [flag, "RUNNER"]));
     let runs = || finding.minimal.case.runs();
     let variables: std::collections::BTreeSet<_> = runs().flat_map(|run| run.side.variables.keys()).collect();
     words.extend(variables.into_iter().flat_map(|name| ["--allow-env", name]));
@@ -91,7 +95,9 @@ fn render(name: &str, context: impl Serialize) -> String {
     templates.set_keep_trailing_newline(true);
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     escape::add_filters(&mut templates);
-    for (name, source) in templates!("repro.sh" "repro-server.sh" "repro.c" "repro-decode.c" "repro-verdict.c" "operation.c" "issue.md"
+    templates.add_filter("powershell", powershell::literal);
+    for (name, source) in templates!("repro.sh" "repro-server.sh" "repro.c" "repro-decode.c" "repro-verdict.c"
+            "repro-embedding.c" "repro-lora.c" "repro.ps1" "operation.c" "issue.md"
             "rounding.md" "parts.md" "layout.html" "report.html" "index.html" "summary.md")
     {
         templates.add_template(name, source).expect("the embedded templates parse");

@@ -12,7 +12,6 @@ use super::subject::Subject;
 use crate::case::{Case, Knob, Model, Relation, Run};
 use crate::result::{Finding, Stage};
 use crate::store::{FileNames, RunFiles, around_home};
-use crate::worker::adapter_source::{EMBEDDING_READER, LORA_WRITER};
 
 /// Longer texts go to the end of the file, out of the reader's way.
 const MAX_LEADING_TEXT: usize = 88;
@@ -76,8 +75,6 @@ pub fn render(finding: &Finding, subject: &Subject) -> String {
         keeps_logits => body.keeps_logits,
         refused => body.refused,
         frees => lines.iter().any(|line| line.trim_start().starts_with("release(")),
-        embedding_reader => EMBEDDING_READER,
-        lora_writer => LORA_WRITER,
         sides_are_alike => !lines.iter().any(|line| line.starts_with("if (side ==")),
         lines,
         knobs => Knob::ALL.iter().filter(is_changed).collect::<Vec<_>>(),

@@ -8,7 +8,8 @@ use super::fault::{Fault, Symptom};
 use super::subject::Subject;
 use crate::case::{Kind, Knob, Knobs, Model, Relation, Run};
 use crate::result::{Evidence, Finding, Variant};
-use crate::store::{RunFiles, file_names};
+use crate::store::{BIG_ENDIAN_PREFIX, RunFiles, file_names};
+use crate::sys::host::Hardware;
 
 /// The least KL that the tool's 16-bit log-probabilities tell from their own rounding, which reaches 5e-9.
 const LEAST_KL: f64 = 5e-8;
@@ -52,7 +53,7 @@ impl<'a> Stock<'a> {
         })
     }
 
-    fn run(&self, index: usize) -> (&Run, &RunFiles) {
+    pub(super) fn run(&self, index: usize) -> (&Run, &RunFiles) {
         let Subject { evidence, names, .. } = &self.subject;
         [(&evidence.case.a, &names.a), (&evidence.case.b, &names.b)][index]
     }
@@ -76,6 +77,10 @@ fn obstacle(evidence: &Evidence) -> Option<String> {
         Some("the text has special tokens, which the tool reads as plain text".into())
     } else if case.runs().any(|run| !run.side.knobs.is(Knob::Snapshots, "0")) {
         Some("it has no flag for the snapshots of a recurrent state".into())
+    } else if case.runs().any(|run| !run.side.knobs.is(Knob::BatchCalls, "decode")) {
+        Some("it has no flag that chooses the batch calls".into())
+    } else if case.runs().any(|run| run.side.knobs.is_set(Knob::CpuVariant)) {
+        Some("it always loads the best variant of the CPU backend".into())
     } else if case.runs().count() > 2 {
         Some("the fault needs earlier runs in the same process, and the tool makes only one".into())
     } else if threshold.is_some_and(|threshold| threshold.found < 2.0 * LEAST_KL) {
@@ -138,6 +143,7 @@ pub fn render(finding: &Finding, stock: &Stock) -> String {
         scored => case.a.batching().scored_per_chunk(),
         same_text => case.a.text == case.b.text,
         two_builds => finding.two_builds,
+        big_endian => finding.machines().any(Hardware::is_big_endian).then_some(BIG_ENDIAN_PREFIX),
         obstacle => stock.obstacle,
         // Having missed a steady fault on the faulty build, it can't vouch for any other.
         blind => stock.exit_code == Some(0) && !subject.evidence.rate.is_flaky(),
@@ -145,7 +151,7 @@ pub fn render(finding: &Finding, stock: &Stock) -> String {
     super::render("repro.sh", context)
 }
 
-fn visible_fault(evidence: &Evidence) -> Fault {
+pub(super) fn visible_fault(evidence: &Evidence) -> Fault {
     let mut fault = Fault::of(evidence);
     fault.threshold.iter_mut().for_each(|threshold| threshold.kl = threshold.kl.max(LEAST_KL));
     fault
@@ -180,7 +186,7 @@ pub(super) fn spelled_out(run: &Run, symptom: Symptom) -> (Vec<String>, Vec<Stri
             Knob::Chunks if symptom == Symptom::Tokens => {}
             // Older builds take one item a flag.
             Knob::OverrideKv => flags.extend(value.split(',').flat_map(|item| Knobs::words(knob, item))),
-            Knob::CpuExpertLayers | Knob::Snapshots if is_default => {}
+            Knob::CpuExpertLayers | Knob::Snapshots | Knob::BatchCalls if is_default => {}
             _ if is_default && matches!(knob.spec().kind, Kind::Toggle { .. }) => {
                 defaults.extend(Knobs::words(knob, value));
             }
@@ -192,7 +198,7 @@ pub(super) fn spelled_out(run: &Run, symptom: Symptom) -> (Vec<String>, Vec<Stri
 }
 
 /// The rows to compare, each stretch as `FIRST:COUNT`. None at all stands for every row.
-fn spans(evidence: &Evidence, fault: &Fault) -> Vec<String> {
+pub(super) fn spans(evidence: &Evidence, fault: &Fault) -> Vec<String> {
     let Some(difference) = &evidence.comparison.difference else { return Vec::new() };
     let (case, kls) = (&evidence.case, &difference.kl_by_position);
     let batching = case.a.batching();

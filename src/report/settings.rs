@@ -1,9 +1,7 @@
 //! A run's knobs as statements of repro.c, which set the fields of `m` and `c`.
 
 use super::escape::c_string;
-use crate::case::{Batching, Conversion, Knob, Knobs, Run, Scope};
-
-const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
+use crate::case::{Batching, Conversion, EXPERT_TENSORS, Knob, Knobs, Run, Scope};
 
 pub fn literal(text: &str) -> String {
     c_string(text.as_bytes())
@@ -37,10 +35,10 @@ pub fn model_settings(knobs: &Knobs) -> Vec<String> {
             Knob::OverrideTensor => {
                 placements.extend(items().filter_map(|item| item.split_once('=')).map(|(from, to)| place(from, to)));
             }
-            Knob::CpuExperts => placements.push(place(EXPERTS, "CPU")),
+            Knob::CpuExperts => placements.push(place(EXPERT_TENSORS, "CPU")),
             Knob::CpuExpertLayers => {
                 let layers: Vec<String> = (0..value.parse().unwrap_or(0)).map(|layer: u32| layer.to_string()).collect();
-                placements.push(place(&format!(r"blk\.({}){EXPERTS}", layers.join("|")), "CPU"));
+                placements.push(place(&format!(r"blk\.({}){EXPERT_TENSORS}", layers.join("|")), "CPU"));
             }
             Knob::OverrideKv => {
                 lines.push(list("kv_overrides", "kv_override", items().filter_map(metadata), ".key = \"\""))
@@ -88,6 +86,7 @@ pub fn context_settings(run: &Run) -> Vec<String> {
     for (knob, value) in changed(knobs, Scope::Context) {
         match knob {
             Knob::Chunk | Knob::Batch | Knob::Ubatch | Knob::Threads | Knob::BatchThreads | Knob::FullWindow => {}
+            Knob::BatchCalls => lines.push("uses_process = true;".into()),
             Knob::FlashAttention => lines.push(format!("c.flash_attn_type = {};", u8::from(value == "on"))),
             _ => lines.push(assignment("c", knob, value)),
         }

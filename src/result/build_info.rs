@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys::host::Hardware;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     pub name: String,
@@ -29,4 +31,7 @@ pub struct BuildInfo {
     /// The variables that it reads, and that were set where pplfuzz ran.
     #[serde(default)]
     pub inherited: BTreeMap<String, String>,
+    /// Where it ran, if that was behind a runner. The runner itself is never recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<Hardware>,
 }

@@ -141,6 +141,7 @@ impl Variant {
 impl Finding {
     /// Not shrunk or explained as yet.
     pub fn new(minimal: Evidence, builds: [BuildInfo; 2], two_builds: bool) -> Finding {
+        let elsewhere = builds[0].machine.clone().filter(|_| builds[0].machine == builds[1].machine);
         Finding {
             minimal,
             amplified: None,
@@ -150,11 +151,20 @@ impl Finding {
             fully_shrunk: false,
             builds,
             two_builds,
-            hardware: host::hardware(),
+            hardware: elsewhere.unwrap_or_else(host::hardware),
             origin: Origin::now(),
             pieces: Vec::new(),
             explanation: Explanation::default(),
         }
+    }
+
+    /// The one that each side ran on.
+    pub fn machines(&self) -> impl Iterator<Item = &Hardware> {
+        self.builds.iter().map(|build| build.machine.as_ref().unwrap_or(&self.hardware))
+    }
+
+    pub fn is_of_windows(&self) -> bool {
+        self.machines().any(|machine| machine.system == "windows")
     }
 
     /// The smallest case on the model that the fault was found with.

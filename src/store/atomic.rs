@@ -8,7 +8,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use crate::error::{IoContext, Result};
-use crate::sys::files;
+use crate::sys::files::{self, sync_folder};
 
 const PREFIX: &str = ".pplfuzz-tmp-";
 const LOCK: &str = "lock";
@@ -96,17 +96,9 @@ pub fn sweep(folder: &Path) {
     }
 }
 
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder)?.sync_all() {
-        // Some network and virtual file systems can't sync a folder.
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
-        result => result,
-    }
-}
-
-fn write_synced(path: &Path, mut content: impl Read) -> io::Result<()> {
+fn write_synced(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let mut file = files::create_new(path, path.extension().is_some_and(|extension| extension == "sh"))?;
-    io::copy(&mut content, &mut file)?;
+    fill(&mut file)?;
     file.sync_all()
 }
 
@@ -118,10 +110,14 @@ pub fn write_named(path: &Path, content: &[u8]) -> Result<()> {
     }
 }
 
-pub fn write_file(path: &Path, content: impl Read) -> Result<()> {
+pub fn write_file(path: &Path, mut content: impl Read) -> Result<()> {
+    write_with(path, |file| io::copy(&mut content, file).map(drop))
+}
+
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
     let write = || {
         let scratch = Scratch::new(parent_of(path))?;
-        write_synced(&scratch.path("new"), content)?;
+        write_synced(&scratch.path("new"), fill)?;
         fs::rename(scratch.path("new"), path)?;
         sync_folder(parent_of(path))
     };
@@ -162,8 +158,9 @@ impl NewFolder {
         &self.staged
     }
 
-    pub fn write(&self, name: &str, content: impl Read) -> Result<()> {
-        write_synced(&self.staged.join(name), content).cannot("write", self.destination.join(name))
+    pub fn write(&self, name: &str, mut content: impl Read) -> Result<()> {
+        write_synced(&self.staged.join(name), |file| io::copy(&mut content, file).map(drop))
+            .cannot("write", self.destination.join(name))
     }
 
     /// Takes the place of any folder of the same name.
@@ -181,7 +178,8 @@ impl NewFolder {
         // Another run may add or remove the destination between any two steps.
         for _ in 0..ATTEMPTS {
             let moved = match fs::rename(&self.staged, &self.destination) {
-                Err(error) if is_taken(&error) => self.swap(),
+                // Windows words a folder that is in the way as a lack of permission.
+                Err(error) if is_taken(&error) || (cfg!(windows) && self.destination.is_dir()) => self.swap(),
                 result => return result,
             };
             if !moved.as_ref().is_err_and(|error| is_taken(error) || error.kind() == ErrorKind::NotFound) {

@@ -13,7 +13,7 @@ use crate::sys::host;
 static HOMES: LazyLock<Vec<String>> = LazyLock::new(|| {
     let spellings = host::home().into_iter().flat_map(|home| [Some(home.clone()), home.canonicalize().ok()]).flatten();
     let spellings = spellings.map(|home| home.to_string_lossy().trim_end_matches('/').to_owned());
-    spellings.filter(|home| home.starts_with('/')).collect()
+    spellings.filter(|home| std::path::Path::new(home).is_absolute()).collect()
 });
 
 /// The text with `~` wherever a path in it starts with the home folder.
@@ -39,7 +39,9 @@ fn shorten(text: &str, home: &str) -> String {
 }
 
 fn expand(text: &str, home: &str) -> String {
-    replace_path_start(text, "~", home, |rest| rest.is_empty() || rest.starts_with(['/', ':']))
+    replace_path_start(text, "~", home, |rest| {
+        rest.is_empty() || rest.starts_with(['/', ':', std::path::MAIN_SEPARATOR])
+    })
 }
 
 fn replace_path_start(text: &str, old: &str, new: &str, may_follow: impl Fn(&str) -> bool) -> String {

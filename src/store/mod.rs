@@ -24,14 +24,14 @@ mod zipped;
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
-pub use atomic::{prepare_for, write_named};
+pub use atomic::{prepare_for, write_named, write_with};
 pub use corpus::{Cases, Corpus};
 pub use cover::{Coverage, Fault, GIVEN_CASE, cover};
 pub use discover::{Entry, discover, stored_under};
 pub use findings::Findings;
 pub use home::{around_home, without_home};
 pub use load::{LoadOptions, Stored, load};
-pub use names::{FileNames, RunFiles, file_names};
+pub use names::{BIG_ENDIAN_PREFIX, FileNames, RunFiles, file_names};
 pub use zipped::ZIP_FILE;
 
 use crate::sys::terminal::note;

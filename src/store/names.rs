@@ -3,6 +3,9 @@
 use crate::case::{Case, Model, Run, Text};
 use crate::result::{Finding, Variant};
 
+/// Before the name of a model's big-endian copy, which no record names.
+pub const BIG_ENDIAN_PREFIX: &str = "big-endian-";
+
 /// Shaped like a case. Runs with equal texts or models share a file, across variants too.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileNames {

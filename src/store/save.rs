@@ -6,20 +6,24 @@ use std::path::Path;
 use super::atomic::NewFolder;
 use super::digest;
 use super::home::{rewritten, without_home};
-use super::names::{FileNames, Namer, RunFiles};
+use super::names::{BIG_ENDIAN_PREFIX, FileNames, Namer, RunFiles};
 use super::record::{
     CaseRecord, EvidenceRecord, FORMAT, FileRecord, FindingRecord, ModelRecord, PoolRecord, Record, RunRecord,
     SideRecord,
 };
 use crate::case::{Case, Model, Run};
 use crate::error::{IoContext, Result};
+use crate::model::ByteOrder;
 use crate::result::{Evidence, Explanation, Finding, Variant};
+use crate::sys::host::Hardware;
 use crate::target::Setup;
 
 /// An entry that is ready to be written.
 pub struct Unsaved {
     pub record: Record,
     pub files: Namer,
+    /// Whether each model is written in that byte order too, for the reproducers.
+    has_big_endian: bool,
 }
 
 struct Recorder<'a> {
@@ -52,13 +56,17 @@ impl Unsaved {
         };
         // Pieces are the model's words, in which `~` is no path.
         let record = FindingRecord { pieces: finding.pieces.clone(), ..rewritten(&record, without_home)? };
-        Ok(Unsaved { record: Record::Finding(record.into()), files })
+        Ok(Unsaved {
+            record: Record::Finding(record.into()),
+            files,
+            has_big_endian: finding.machines().any(Hardware::is_big_endian),
+        })
     }
 
     pub fn of_case(case: &Case, setup: &Setup) -> Result<Unsaved> {
         let (recorder, mut files) = (Recorder { setup, hashes_models: false }, Namer::default());
         let record = PoolRecord { format: FORMAT, case: recorder.case(case, &files.case(case, ""))? };
-        Ok(Unsaved { record: Record::Pool(rewritten(&record, without_home)?.into()), files })
+        Ok(Unsaved { record: Record::Pool(rewritten(&record, without_home)?.into()), files, has_big_endian: false })
     }
 
     /// Leaves out the models that their recipes make again.
@@ -77,6 +85,10 @@ impl Unsaved {
         for (name, model) in &self.files.models {
             let path = setup.models.path(model)?;
             folder.write(name, File::open(&path).cannot("read", &path)?)?;
+            // A model that can't be converted didn't run on that machine.
+            if let Some(Ok(path)) = self.has_big_endian.then(|| setup.models.path_in(model, ByteOrder::Big)) {
+                folder.write(&format!("{BIG_ENDIAN_PREFIX}{name}"), File::open(&path).cannot("read", &path)?)?;
+            }
         }
         Ok(folder)
     }

@@ -1,26 +1,24 @@
 //! A child process whose output is logged, and which ends when its parent does.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, PipeWriter};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System};
 
-use super::{host, interrupt};
+use super::platform::process::{self, Group};
+use super::{files, interrupt};
 use crate::error::{IoContext, Result};
 
-/// The usual limit of a main thread, so that a tokenizer overflows here when it would for a user.
-pub(super) const STACK_BYTES: u64 = 8 << 20;
 /// How long a child that has closed its pipes may take to end.
 const EXIT_TIME: Duration = Duration::from_secs(5);
+
+/// The command that must stand before each program of our own kind, where the kernel can't run those.
+static EMULATOR: OnceLock<Vec<OsString>> = OnceLock::new();
 
 /// Killed when dropped, with all that it started, and when the thread that started it ends.
 pub struct Child {
@@ -28,7 +26,7 @@ pub struct Child {
     log: File,
     /// Where the log of the current request starts.
     log_start: u64,
-    earlier_memory_kills: u64,
+    group: Group,
     /// Whether dropping it waits until it has gone, and its memory is free.
     pub is_awaited: bool,
 }
@@ -48,24 +46,29 @@ pub struct Activity {
 }
 
 impl Child {
-    /// The name by which a program opens its standard input.
-    pub const INPUT: &str = "/dev/stdin";
-
     /// A command that runs this very program again.
     pub fn own_program() -> Result<Command> {
-        // This link still leads to the running program after a newer one has been installed over it.
-        let own = Some(PathBuf::from("/proc/self/exe")).filter(|link| link.exists());
-        let mut command = Command::new(own.map_or_else(std::env::current_exe, Ok).cannot("find", "this program")?);
-        command.arg0("pplfuzz");
-        Ok(command)
+        let command = match EMULATOR.get() {
+            Some(_) => std::env::current_exe().map(Child::program),
+            None => process::own_program(),
+        };
+        command.cannot("find", "this program")
     }
 
-    /// Lets the command inherit a pipe, and returns the name by which it can open that.
-    pub fn share(command: &mut Command, pipe: PipeWriter) -> impl AsRef<OsStr> + use<> {
-        let name = format!("/dev/fd/{}", pipe.as_raw_fd());
-        // SAFETY: one async-signal-safe call is made between fork and exec.
-        unsafe { command.pre_exec(move || Ok(rustix::io::fcntl_setfd(&pipe, rustix::io::FdFlags::empty())?)) };
-        name
+    /// A command that runs one of a build's programs.
+    pub fn program(path: impl AsRef<OsStr>) -> Command {
+        let mut words = EMULATOR.get().into_iter().flatten().map(OsString::as_os_str).chain([path.as_ref()]);
+        let mut command = Command::new(words.next().unwrap_or_default());
+        command.args(words);
+        command
+    }
+
+    /// For a pplfuzz that was started through `runner`. If it can't start itself, that is an emulator.
+    pub fn start_programs_through(runner: &[String]) {
+        let own = std::env::current_exe().and_then(|own| Command::new(own).arg("--version").output());
+        if !own.is_ok_and(|output| output.status.success()) {
+            EMULATOR.get_or_init(|| runner.iter().map(OsString::from).collect());
+        }
     }
 
     /// Sends all of the command's output to a nameless log in `scratch`.
@@ -84,19 +87,11 @@ impl Child {
 
     /// Takes the command, since it holds the child's ends of any pipes, and while it does a death would go unseen.
     fn spawn_logged(mut command: Command, scratch: &Path, pipes_output: bool) -> Result<Child> {
-        let log = tempfile::tempfile_in(scratch).cannot("make a scratch file in", scratch)?;
+        let log = files::log_in(scratch).cannot("make a scratch file in", scratch)?;
         let share = || log.try_clone().cannot("share a scratch file in", scratch);
         command.stdout(if pipes_output { Stdio::piped() } else { share()?.into() }).stderr(share()?);
-        // Its own process group keeps Ctrl-C from looking like a crash.
-        command.process_group(0);
-        let parent = rustix::process::getpid();
-        // SAFETY: only async-signal-safe calls are made between fork and exec.
-        unsafe { command.pre_exec(move || confine(parent)) };
-        let earlier_memory_kills = host::memory_kills();
-        let process = command.spawn().cannot("run", command.get_program())?;
-        // When memory runs out, the kernel should take a worker and not the fuzzer.
-        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.id()), "1000");
-        Ok(Child { process, log, log_start: 0, earlier_memory_kills, is_awaited: true })
+        let (process, group) = Group::spawn(&mut command).cannot("run", command.get_program())?;
+        Ok(Child { process, log, log_start: 0, group, is_awaited: true })
     }
 
     fn log_length(&self) -> u64 {
@@ -116,7 +111,7 @@ impl Child {
         let end = self.log_length();
         let start = self.log_start.max(end.saturating_sub(bytes)).min(end);
         let mut text = vec![0; (end - start) as usize];
-        let _ = self.log.read_exact_at(&mut text, start);
+        let _ = files::read_at(&self.log, &mut text, start);
         String::from_utf8_lossy(&text).into_owned()
     }
 
@@ -126,6 +121,7 @@ impl Child {
 
     /// `None` where the system doesn't tell.
     pub fn activity(&self) -> Option<Activity> {
+        process::TELLS_ACTIVITY.then_some(())?;
         let (mut system, id) = (System::new(), sysinfo::Pid::from_u32(self.process.id()));
         let wanted = ProcessRefreshKind::nothing().without_tasks().with_cpu();
         system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
@@ -148,51 +144,24 @@ impl Child {
     pub fn ending(&mut self) -> Ending {
         self.wait_at_most(EXIT_TIME);
         self.kill();
-        let status = self.process.wait().unwrap_or_default();
-        match status.signal() {
-            Some(libc::SIGKILL) if host::memory_kills() > self.earlier_memory_kills => Ending::OutOfMemory,
-            Some(signal) => Ending::Killed {
-                signal,
-                name: signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), String::from),
-                is_bad_address: matches!(signal, libc::SIGSEGV | libc::SIGBUS),
-            },
-            None => Ending::Exited(status.code().unwrap_or_default()),
-        }
+        self.group.ending(self.process.wait().unwrap_or_default())
     }
 
     fn kill(&mut self) {
-        // Once the child has been waited for, its number may be another's.
         if self.is_running() {
-            let _ = rustix::process::kill_process_group(Pid::from_child(&self.process), Signal::KILL);
+            self.group.kill(&mut self.process);
         }
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        static DYING: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
         self.kill();
         // A process that is stuck in a driver can't be killed, and must not hold up the end of a command.
         if self.is_awaited && !interrupt::requested() {
             let _ = self.process.wait();
         } else if self.is_running() {
-            let mut dying = DYING.lock().unwrap_or_else(PoisonError::into_inner);
-            dying.retain(|process| matches!(rustix::process::waitpid(Some(*process), WaitOptions::NOHANG), Ok(None)));
-            dying.push(Pid::from_child(&self.process));
+            self.group.reap_later(&self.process);
         }
     }
-}
-
-fn confine(parent: Pid) -> io::Result<()> {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
-    if rustix::process::getppid() != Some(parent) {
-        return Err(io::ErrorKind::BrokenPipe.into());
-    }
-    for (resource, wanted) in [(Resource::Stack, STACK_BYTES), (Resource::Core, 0)] {
-        let maximum = rustix::process::getrlimit(resource).maximum;
-        let current = Some(wanted.min(maximum.unwrap_or(u64::MAX)));
-        let _ = rustix::process::setrlimit(resource, Rlimit { current, maximum });
-    }
-    Ok(())
 }

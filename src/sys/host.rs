@@ -46,13 +46,25 @@ pub fn home() -> Option<PathBuf> {
     std::env::home_dir()
 }
 
-/// Where adapters, generated models and scratch files go: the first of the usual places that can be written.
+/// Does what a shell would have done to a word outside quotes, unless there is a file that is really named so.
+pub fn expand_home(word: &str) -> String {
+    match (word.strip_prefix('~'), home()) {
+        (Some(rest), Some(home))
+            if (rest.is_empty() || rest.starts_with(std::path::is_separator)) && !Path::new(word).exists() =>
+        {
+            format!("{}{rest}", home.display())
+        }
+        _ => word.to_owned(),
+    }
+}
+
+/// Where layouts, generated models and scratch files go: the first of the usual places that can be written.
 pub fn cache_folder() -> PathBuf {
     let named = std::env::var_os("PPLFUZZ_CACHE").filter(|value| !value.is_empty()).map(PathBuf::from);
     let usual = etcetera::choose_base_strategy().ok().map(|folders| folders.cache_dir().join("pplfuzz"));
     let writable =
         |folder: &PathBuf| std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).is_ok();
-    // Adapters are loaded from here, so the last resort is a folder that nobody else could have prepared.
+    // What is read from here steers a worker, so the last resort is a folder that nobody else could have prepared.
     let private = || tempfile::Builder::new().prefix("pplfuzz-").tempdir().ok().map(tempfile::TempDir::keep);
     named.or(usual.filter(writable)).or_else(private).unwrap_or_else(std::env::temp_dir)
 }
@@ -66,12 +78,20 @@ pub struct Hardware {
     pub cores: u32,
 }
 
+impl Hardware {
+    pub fn is_big_endian(&self) -> bool {
+        self.architecture == "s390x" || self.architecture.ends_with("-be")
+    }
+}
+
 pub fn hardware() -> Hardware {
     let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
     let brand = system.cpus().first().map(sysinfo::Cpu::brand).filter(|brand| !brand.is_empty());
+    // Such a name doesn't tell the byte order.
+    let mark = if cfg!(all(target_endian = "big", not(target_arch = "s390x"))) { "-be" } else { "" };
     Hardware {
         system: std::env::consts::OS.into(),
-        architecture: std::env::consts::ARCH.into(),
+        architecture: std::env::consts::ARCH.to_owned() + mark,
         cpu: brand.unwrap_or("unknown").into(),
         cores: cores(),
     }

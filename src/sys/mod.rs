@@ -3,13 +3,14 @@
 mod child;
 mod clock;
 pub mod crash;
-pub mod files;
 pub mod host;
 pub mod interrupt;
 pub mod libraries;
-pub mod own_process;
-pub mod pipe;
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod platform;
 pub mod terminal;
 
 pub use child::{Activity, Child, Ending};
 pub use clock::{Clock, Deadline};
+pub use platform::{files, own_process, pipe};

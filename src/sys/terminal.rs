@@ -2,7 +2,7 @@
 //! terminal and periodic in a log.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -25,7 +25,17 @@ pub fn above_status(print: impl FnOnce()) {
     }
 }
 
+static DIVERSION: OnceLock<fn(&str)> = OnceLock::new();
+
+/// For a process whose user is on another machine.
+pub fn divert_log(to: fn(&str)) {
+    DIVERSION.get_or_init(|| to);
+}
+
 pub fn log(text: &str) {
+    if let Some(divert) = DIVERSION.get() {
+        return divert(text);
+    }
     // With standard error closed there is nobody to tell.
     above_status(|| drop(std::io::stderr().write_all(text.as_bytes())));
 }

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use super::library::{self, Library};
-use super::locate::{Parts, Stamp};
+use super::library::Library;
+use super::parts::{Parts, Stamp};
+use super::runner::{Remote, Runner};
 use super::server::{Server, WithServer};
 use super::tool::Tool;
 use super::{Capabilities, Engine, EngineChoice, Setup, Target, locate, switches};
 use crate::case::{Knob, Side};
 use crate::error::{Result, bad_input};
 use crate::result::BuildInfo;
+use crate::sys::host::{self, Hardware};
 use crate::sys::terminal::note;
 
 pub struct Build {
@@ -21,6 +23,8 @@ pub struct Build {
     /// Its libllama and its llama-perplexity.
     files: [Option<PathBuf>; 2],
     server: Option<Arc<Server>>,
+    /// Where it lies behind a runner.
+    remote: Option<Arc<Remote>>,
     setup: Arc<Setup>,
     info: OnceLock<BuildInfo>,
 }
@@ -35,7 +39,7 @@ impl Build {
         setup: &Arc<Setup>,
     ) -> Build {
         let (name, target, setup) = (name.to_owned(), Arc::new(target), setup.clone());
-        Build { name, target, files, server: None, setup, info: OnceLock::new() }
+        Build { name, target, files, server: None, remote: None, setup, info: OnceLock::new() }
     }
 
     fn of_parts(target: impl Target + 'static, parts: &Parts, setup: &Arc<Setup>) -> Arc<Build> {
@@ -43,7 +47,7 @@ impl Build {
         let server = parts.server.as_ref().filter(|_| is_wanted).map(|it| Arc::new(Server::new(it, parts, setup)));
         Arc::new(Build {
             server,
-            ..Build::new(&parts.name, target, [parts.library.clone(), parts.tool.clone()], setup)
+            ..Build::new(&parts.name, target, [parts.library.clone(), parts.tool.clone().map(|it| it.path)], setup)
         })
     }
 
@@ -55,19 +59,19 @@ impl Build {
                     "this pplfuzz was compiled without a built-in llama.cpp; name a build, as in --a path/to/build"
                 );
             }
-            return Ok(Arc::new(Build::new(name, Library::builtin(environment, setup)?, [None, None], setup)));
+            return match Library::open(None, environment, setup)? {
+                Ok(library) => Ok(Arc::new(Build::new(name, library, [None, None], setup))),
+                Err(cause) => bad_input!("can't use the built-in llama.cpp: {cause}"),
+            };
         }
         let parts = locate::locate(name)?;
-        let obstacle = match (setup.engine, &parts.library, &parts.headers) {
-            (EngineChoice::Tool, ..) => None,
-            (_, Some(llama), Ok(headers)) => match library::compile_adapter(headers, &setup.cache)? {
-                Ok(adapter) => {
-                    let library = Library::open(&parts, llama, adapter, environment, setup)?;
-                    return Ok(Build::of_parts(library, &parts, setup));
-                }
+        let obstacle = match (setup.engine, parts.usable_library()) {
+            (EngineChoice::Tool, _) => None,
+            (_, Ok(llama)) => match Library::open(Some((&parts, llama)), environment, setup)? {
+                Ok(library) => return Ok(Build::of_parts(library, &parts, setup)),
                 Err(cause) => Some(cause),
             },
-            (.., headers) => headers.clone().err(),
+            (_, Err(cause)) => Some(cause),
         };
         match (obstacle, &parts.tool) {
             (Some(cause), Some(_)) if setup.engine == EngineChoice::Library => {
@@ -90,6 +94,38 @@ impl Build {
         }
     }
 
+    /// With a runner, `name` is a path on that machine.
+    pub fn open_through(
+        runner: Option<&Runner>,
+        name: &str,
+        environment: &BTreeMap<String, String>,
+        setup: &Arc<Setup>,
+    ) -> Result<Arc<Build>> {
+        let Some(runner) = runner else { return Build::open(&host::expand_home(name), environment, setup) };
+        let remote = Arc::new(Remote::open(runner, name, environment, setup)?);
+        let files = remote.opened.files.clone().map(|file| file.map(PathBuf::from));
+        let (name, target, setup) = (name.to_owned(), remote.clone(), setup.clone());
+        Ok(Arc::new(Build { name, target, files, server: None, remote: Some(remote), setup, info: OnceLock::new() }))
+    }
+
+    pub fn runner(&self) -> Option<&Runner> {
+        self.remote.as_ref().map(|remote| &remote.runner)
+    }
+
+    /// Of the machine that it runs on.
+    pub fn hardware(&self) -> Hardware {
+        self.remote.as_ref().map_or_else(host::hardware, |remote| remote.opened.hardware.clone())
+    }
+
+    /// The same.
+    pub fn available_memory(&self) -> u64 {
+        self.remote.as_ref().map_or_else(host::available_memory, |remote| remote.opened.available_memory)
+    }
+
+    pub(super) fn files(&self) -> &[Option<PathBuf>; 2] {
+        &self.files
+    }
+
     pub fn engine(&self) -> Box<dyn Engine> {
         let engine = self.target.clone().engine();
         match self.server.clone() {
@@ -98,9 +134,9 @@ impl Build {
         }
     }
 
-    /// The build's own llama-server, unless `--engine` rules it out.
-    pub fn server(&self) -> Option<&Path> {
-        self.server.as_ref().map(|server| server.program.as_path())
+    /// Whether it has a llama-server that `--engine` doesn't rule out.
+    pub fn has_server(&self) -> bool {
+        self.server.is_some() || self.remote.as_ref().is_some_and(|remote| remote.opened.has_server)
     }
 
     pub fn capabilities(&self) -> &Capabilities {
@@ -111,9 +147,9 @@ impl Build {
         &self.setup
     }
 
-    /// The build's own llama-perplexity.
+    /// The build's own llama-perplexity, if that is on this machine.
     pub fn stock_tool(&self) -> Option<&Path> {
-        self.files[1].as_deref()
+        self.files[1].as_deref().filter(|_| self.remote.is_none())
     }
 
     /// Changes when the build is compiled again.
@@ -123,7 +159,7 @@ impl Build {
 
     /// Whether both names lead to the same files.
     pub fn is_same(&self, other: &Build) -> bool {
-        self.files == other.files
+        self.files == other.files && self.runner() == other.runner()
     }
 
     /// Why this build can't take the side, if it can't.
@@ -143,9 +179,11 @@ impl Build {
     }
 
     pub fn info(&self) -> &BuildInfo {
-        self.info.get_or_init(|| BuildInfo {
-            inherited: switches::inherited(&self.capabilities().variables),
-            ..self.target.describe()
+        self.info.get_or_init(|| match self.remote {
+            Some(_) => self.target.describe(),
+            None => {
+                BuildInfo { inherited: switches::inherited(&self.capabilities().variables), ..self.target.describe() }
+            }
         })
     }
 }

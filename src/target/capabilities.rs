@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use crate::case::{Knob, Side, rules};
 use crate::model::WeightType;
 use crate::result::Device;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Capabilities {
     pub knobs: BTreeSet<Knob>,
     /// The strings in its code that may be environment variables.
@@ -14,6 +16,8 @@ pub struct Capabilities {
     /// Flags outside the knob table that it takes, or `None` where no flag can be passed on.
     pub other_flags: Option<BTreeSet<String>>,
     pub devices: Vec<Device>,
+    /// The variants of its CPU backend that this processor runs, from the plainest to the usual one.
+    pub cpu_variants: Vec<String>,
     pub max_sequences: u32,
     /// Whether every bit of the logits is seen.
     pub exact_logits: bool,

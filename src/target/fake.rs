@@ -63,6 +63,7 @@ impl Fake {
             variables,
             other_flags: None,
             devices: Vec::new(),
+            cpu_variants: Vec::new(),
             max_sequences: 256,
             exact_logits: true,
             routes: true,

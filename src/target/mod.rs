@@ -7,8 +7,10 @@ pub mod fake;
 mod help;
 mod library;
 mod locate;
+mod parts;
 mod process;
 pub mod profile;
+mod runner;
 mod script;
 mod server;
 mod setup;
@@ -20,9 +22,12 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub use build::Build;
 pub use capabilities::Capabilities;
 pub use help::help_of;
+pub use runner::{Runner, serve_if_host};
 pub use script::run_script;
 pub use setup::{EngineChoice, Models, Setup};
 
@@ -31,7 +36,7 @@ use crate::model::Header;
 use crate::result::{Auditing, BuildInfo, Graph, KeptRows, Scores, Stage, Stop, Tokens};
 pub use crate::worker::protocol::WantedTensors;
 
-/// One way to reach a build: its library in a worker, its stock tool, or a fake. All jobs share it.
+/// One way to reach a build: its library in a worker, its stock tool, a pplfuzz on another machine, or a fake. All jobs share it.
 pub trait Target: Send + Sync {
     fn capabilities(&self) -> &Capabilities;
 
@@ -39,7 +44,7 @@ pub trait Target: Send + Sync {
     fn describe(&self) -> BuildInfo;
 
     /// The dates of its files, where they tell one compile from another.
-    fn stamp(&self) -> locate::Stamp {
+    fn stamp(&self) -> parts::Stamp {
         Vec::new()
     }
 
@@ -51,7 +56,7 @@ pub trait Target: Send + Sync {
 pub type Vocabulary = Arc<[Vec<u8>]>;
 
 /// How long a run may take before it counts as hung. A finding always rests on `Full`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Timeout {
     /// For variants of a case that is known to hang.
     Short,
@@ -59,7 +64,7 @@ pub enum Timeout {
     Full,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunOptions {
     /// Never go on in the context that an earlier run left behind.
     pub fresh_context: bool,

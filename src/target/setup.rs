@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use lru::LruCache;
+use serde::{Deserialize, Serialize};
 
 use crate::case::Model;
 use crate::error::{IoContext, Result};
-use crate::model::{ModelCache, ModelFacts};
+use crate::model::{ByteOrder, ModelCache, ModelError, ModelFacts, TensorType};
+use crate::result::{Stage, Stop};
 use crate::sys::{Clock, host};
 
 const KNOWN_MODELS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum EngineChoice {
     /// The library engine where the build allows it, and otherwise the tool engine
     #[default]
@@ -50,6 +52,11 @@ impl Setup {
     }
 }
 
+/// Whether our models of this type can be run here.
+pub(super) fn is_native(stored_as: TensorType) -> bool {
+    ByteOrder::NATIVE == ByteOrder::Little || stored_as.has_both_byte_orders()
+}
+
 /// From a case's model to a file and its facts.
 pub struct Models {
     generated: ModelCache,
@@ -67,6 +74,21 @@ impl Models {
             Model::Generated(recipe) => Ok(self.generated.path(recipe)?),
             Model::File(path) | Model::Twin(path) => Ok(path.clone()),
         }
+    }
+
+    pub fn path_in(&self, model: &Model, order: ByteOrder) -> Result<PathBuf, ModelError> {
+        match model {
+            Model::Generated(recipe) => self.generated.path_in(recipe, order),
+            Model::File(path) | Model::Twin(path) => self.generated.copy_in(path, order),
+        }
+    }
+
+    /// In this machine's byte order, which is the only one that llama.cpp reads.
+    pub fn native_path(&self, model: &Model) -> Result<PathBuf, Stop> {
+        self.path_in(model, ByteOrder::NATIVE).map_err(|error| match error {
+            ModelError::ByteOrder(_) => Stop::unsupported(Stage::Load, error.to_string()),
+            _ => Stop::Error(error.into()),
+        })
     }
 
     pub fn facts(&self, model: &Model) -> Result<ModelFacts> {

@@ -57,7 +57,8 @@ impl Triage<'_> {
         finding.pieces = self.harness.pieces(&finding.minimal.case.a)?;
         let path = self.save(finding, folder)?;
         let tools: Option<Vec<&Path>> = self.harness.builds().iter().map(|build| build.stock_tool()).collect();
-        if let Some(tools) = tools.filter(|_| finding.minimal.comparison.verdict != Verdict::Hang) {
+        let runs_script = finding.minimal.comparison.verdict != Verdict::Hang && !finding.is_of_windows();
+        if let Some(tools) = tools.filter(|_| runs_script) {
             self.doing("running the stock tool");
             let output = run_script(&path.join("repro.sh"), &tools, time, self.harness.setup())?;
             folder.save(finding, self.harness.setup(), Some(&output))?;

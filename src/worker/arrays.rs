@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::tensor::TensorRef;
+use super::binding::TensorRef;
 use crate::audit::{Array, Deviation, Node};
 use crate::case::fingerprint;
 use crate::model::TensorType;

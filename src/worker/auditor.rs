@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::arrays::{self, array, array_in_place, array_of_copy};
+use super::binding::TensorRef;
 use super::observed::Observer;
 use super::outbox;
-use super::tensor::TensorRef;
 use super::weight_file::WeightFile;
 use crate::audit::{Array, Checker, Deviation, Node, Reference, has_reference};
 use crate::result::{Audit, Layout, Operation};

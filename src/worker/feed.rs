@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use crate::case::{Batching, Call, Content, ContextCall, Route, Sequences, Span};
 
-/// One token of a decode call. The adapter reads this layout.
+/// One token of a decode call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
 pub struct Entry {
     pub token: i32,
     pub position: i32,

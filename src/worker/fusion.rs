@@ -6,9 +6,9 @@
 use std::collections::HashMap;
 
 use super::arrays::{self, array_of_copy};
+use super::binding::{OUTPUT, TensorRef};
 use super::feed::Entry;
 use super::observed::Observer;
-use super::tensor::{OUTPUT, TensorRef};
 use crate::audit::{Checker, Reference};
 use crate::case::fingerprint;
 use crate::result::{Audit, is_view};

@@ -1,8 +1,7 @@
 //! A context whose graphs are shown to an observer, node by node.
 
-use super::binding::Adapter;
+use super::binding::{Context, TensorRef};
 use super::feed::{Entry, Halt, Llama};
-use super::tensor::TensorRef;
 use crate::case::ContextCall;
 
 pub trait Observer {
@@ -26,14 +25,14 @@ pub trait Observer {
 }
 
 pub struct Observed<'a> {
-    pub adapter: &'a mut Adapter,
+    pub context: &'a mut Context,
     pub observer: &'a mut dyn Observer,
 }
 
 impl Llama for Observed<'_> {
     fn decode(&mut self, entries: &[Entry]) -> i32 {
         if !self.observer.begin_call(entries) {
-            return self.adapter.decode(entries);
+            return self.context.decode(entries);
         }
         let mut show = |node: &TensorRef, is_computed| {
             if is_computed {
@@ -41,15 +40,15 @@ impl Llama for Observed<'_> {
             }
             is_computed || self.observer.before(node)
         };
-        self.adapter.decode_observed(entries, &mut show)
+        self.context.decode_observed(entries, &mut show)
     }
 
     fn attempt(&mut self, entries: &[Entry], abort_after: Option<u32>) -> i32 {
-        self.adapter.attempt(entries, abort_after)
+        self.context.attempt(entries, abort_after)
     }
 
     fn logits(&mut self, entry: usize) -> Result<&[f32], Halt> {
-        self.adapter.logits(entry)
+        self.context.logits(entry)
     }
 
     fn call(&mut self, call: &ContextCall) -> Result<bool, Halt> {
@@ -60,14 +59,14 @@ impl Llama for Observed<'_> {
             }
             _ => {}
         }
-        self.adapter.call(call)
+        self.context.call(call)
     }
 
     fn can_shift(&mut self) -> bool {
-        self.adapter.can_shift()
+        self.context.can_shift()
     }
 
     fn overfilling_length(&mut self) -> u32 {
-        self.adapter.overfilling_length()
+        self.context.overfilling_length()
     }
 }

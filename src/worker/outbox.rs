@@ -51,7 +51,7 @@ pub fn call_ended() {
     let _ = with(|outbox| pulse(&mut outbox.pipe, &mut outbox.call, &Response::CallEnded));
 }
 
-pub extern "C" fn operation_ended() {
+pub fn operation_ended() {
     let _ = with(|outbox| pulse(&mut outbox.pipe, &mut outbox.operation, &Response::OperationEnded));
 }
 

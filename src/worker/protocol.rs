@@ -1,25 +1,26 @@
 //! What a worker is asked and what it answers. Each side first sends a line that names its version of the protocol, and
 //! then postcard messages, each after its length. Nothing in them depends on a machine's byte order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, Read, Write};
 use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Layout;
 use crate::case::{Batching, Route};
 use crate::result::{Audit, Auditing, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;
 /// Above the tokens of the largest text.
 const MAX_MESSAGE_BYTES: u64 = 1 << 30;
 
-/// Keys and values for the adapter's `set`.
+/// Knobs by their names, with each item of a list on its own; and `sequences` and `trace`.
 pub type Settings = Vec<(String, String)>;
 
 /// The lengths of each tensor, by its name.
@@ -30,11 +31,16 @@ pub enum Request {
     /// Always first. Without a library, the worker uses the built-in llama.cpp.
     Start {
         library: Option<LibraryPaths>,
+        layout: Layout,
         verbose: bool,
         /// For a spare worker, which has the time.
         opens_devices: bool,
     },
     Describe,
+    /// Finds the layout, without these trials. The worker is of no use afterwards.
+    Probe {
+        fatal: BTreeSet<String>,
+    },
     Load {
         path: PathBuf,
         settings: Settings,
@@ -73,7 +79,6 @@ pub enum Observing {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LibraryPaths {
     pub llama: PathBuf,
-    pub adapter: PathBuf,
     pub backend_folders: Vec<PathBuf>,
 }
 
@@ -84,8 +89,13 @@ pub enum Response {
         libraries: Vec<PathBuf>,
     },
     Described(Description),
+    Probed(Layout),
     Done,
-    /// These three are signs of life, and the answer is still to come.
+    /// These four are signs of life, and the answer is still to come.
+    Trying {
+        trial: String,
+        is_on_gpu: bool,
+    },
     CallEnded,
     OperationEnded,
     Row {
@@ -111,12 +121,14 @@ pub enum Response {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Description {
     pub devices: Vec<Device>,
-    /// Names of the knobs, other than switches, that the build has.
-    pub knobs: Vec<String>,
+    pub cpu_variants: Vec<String>,
     pub architectures: Vec<String>,
     /// Whether it answers `ListTensors`.
     pub teaches: bool,
-    pub types: Vec<String>,
+    /// Whether the fields of its tensors were found.
+    pub shows_tensors: bool,
+    pub has_both_batch_calls: bool,
+    pub has_older_api: bool,
     pub max_sequences: u32,
     pub system: String,
     pub version: String,

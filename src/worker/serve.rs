@@ -1,20 +1,23 @@
 //! The worker process: it holds a model, reads requests on standard input, and answers on standard output.
 
-use std::io::{self, Seek, Write};
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
 
 use super::auditor::Auditor;
-use super::binding::{Adapter, Lesson};
+use super::binding::{Api, Context, Model};
 use super::feed::{Halt, Llama, evaluate};
 use super::fusion::Unfused;
 use super::observed::Observed;
 use super::outbox;
-use super::protocol::{self, Description, Observing, Request, Response};
+use super::protocol::{self, Observing, Request, Response, Settings};
 use super::trace::Tracer;
 use super::weight_file::WeightFile;
-use crate::case::{Batching, Knob, Route};
-use crate::model::NOT_CAUSAL;
+use crate::case::{Batching, Route};
+use crate::model::ByteOrder;
 use crate::result::{Auditing, KeptRows, RowScore, little_endian};
-use crate::sys::{files, libraries, own_process};
+use crate::sys::files::Lent;
+use crate::sys::{libraries, own_process};
 
 pub const WORKER_ARGUMENT: &str = "--pplfuzz-worker";
 
@@ -23,9 +26,12 @@ pub fn serve_if_worker() {
     if std::env::args_os().nth(1).is_none_or(|argument| argument != WORKER_ARGUMENT) {
         return;
     }
-    // The only way out is a closed pipe.
-    let _ = serve();
-    own_process::exit_at_once()
+    extern "C-unwind" fn serve_and_exit() -> ! {
+        // The only way out is a closed pipe.
+        let _ = serve();
+        own_process::exit_at_once()
+    }
+    own_process::run_uncaught(serve_and_exit)
 }
 
 fn serve() -> io::Result<()> {
@@ -35,86 +41,85 @@ fn serve() -> io::Result<()> {
         return Ok(());
     }
     outbox::connect(answers);
-    let Request::Start { library, verbose, opens_devices } = protocol::receive(&mut requests)? else { return Ok(()) };
-    let mut worker = match Adapter::start(library.as_ref(), verbose) {
-        Ok(adapter) => Worker { adapter, tokens: Vec::new(), auditor: None },
+    let Request::Start { library, layout, verbose, opens_devices } = protocol::receive(&mut requests)? else {
+        return Ok(());
+    };
+    let api = match Api::start(library, layout, verbose) {
+        Ok(api) => api,
         Err(cause) => return outbox::send(&Response::Unsupported(cause)),
     };
     if opens_devices {
-        worker.adapter.devices();
+        api.open_devices();
     }
+    // It is never dropped, since freeing a model only takes time.
+    let worker = Box::leak(Box::new(Worker { api, context: None, model: None, tokens: Vec::new(), auditor: None }));
     outbox::send(&Response::Started { libraries: libraries::loaded() })?;
     loop {
-        outbox::send(&worker.answer(protocol::receive(&mut requests)?))?;
+        outbox::send(&worker.answer(protocol::receive(&mut requests)?).unwrap_or_else(|halt| match halt {
+            Halt::Refused(cause) => Response::Refused(cause),
+            Halt::Unsupported(cause) => Response::Unsupported(cause),
+        }))?;
     }
 }
 
 struct Worker {
-    adapter: Adapter,
+    api: &'static Api,
+    context: Option<Context>,
+    model: Option<Rc<Model>>,
     tokens: Vec<i32>,
     auditor: Option<Auditor>,
 }
 
+fn unsupported(cause: impl ToString) -> Halt {
+    Halt::Unsupported(cause.to_string())
+}
+
 impl Worker {
-    fn answer(&mut self, request: Request) -> Response {
-        let adapter = &mut self.adapter;
-        match request {
-            Request::Start { .. } => Response::Unsupported("the worker has started already".into()),
-            Request::Describe => Response::Described(Description {
-                devices: adapter.devices(),
-                knobs: (Knob::ALL.iter().map(|knob| knob.spec().name.to_owned()))
-                    .filter(|name| adapter.has_setting(name))
-                    .collect(),
-                architectures: adapter.architectures(),
-                teaches: adapter.teaches(),
-                types: adapter.types(),
-                max_sequences: adapter.max_sequences(),
-                system: adapter.system_info(),
-                version: adapter.version(),
-            }),
-            Request::Load { path, settings } => match adapter.prepare_model(&settings) {
-                Err(cause) => Response::Unsupported(cause),
-                Ok(()) if !adapter.load_model(&path) => Response::Refused("llama.cpp gave up".into()),
-                Ok(()) if adapter.adds_eos() => Response::Unsupported(
-                    "the model's vocabulary adds EOS, which llama-perplexity doesn't allow".into(),
-                ),
-                Ok(()) => {
-                    self.auditor = None;
-                    Response::Done
-                }
-            },
-            Request::ListTensors { header } => {
-                self.list_tensors(&header).unwrap_or_else(|error| Response::Unsupported(error.to_string()))
-            }
-            Request::Vocabulary => {
-                Response::Vocabulary((0..adapter.vocabulary_size()).map(|token| adapter.piece(token)).collect())
-            }
-            Request::Tokenize { text, parses_special } => {
-                self.tokens = adapter.tokenize(&text, parses_special);
-                Response::Tokens(self.tokens.clone())
-            }
-            Request::Open { settings } => match adapter.prepare_context(&settings) {
-                Err(cause) => Response::Unsupported(cause),
-                Ok(()) if !adapter.open_context() => Response::Refused("llama.cpp gave up".into()),
-                Ok(()) if !adapter.has_memory() => {
-                    Response::Unsupported(format!("the model keeps no cache, so it {NOT_CAUSAL}"))
-                }
-                Ok(()) => Response::Done,
-            },
-            Request::Evaluate { batching, route, keep, observing } => self.evaluate(batching, &route, &keep, observing),
-        }
+    fn model(&self) -> Result<&Rc<Model>, Halt> {
+        self.model.as_ref().ok_or_else(|| unsupported("no model is loaded"))
     }
 
-    fn list_tensors(&mut self, header: &[u8]) -> io::Result<Response> {
-        // It has no name, so that an abort leaves nothing behind.
-        let mut file = tempfile::tempfile()?;
-        file.write_all(header).and_then(|()| file.rewind())?;
-        self.adapter.prepare_model(&vec![("device".into(), "none".into())]).map_err(io::Error::other)?;
-        Ok(match self.adapter.list_tensors(&files::path_of(&file)) {
-            (Lesson::Taught, tensors) => Response::Tensors(tensors),
-            (Lesson::NotCausal, _) => Response::Unsupported(format!("the model {NOT_CAUSAL}")),
-            (Lesson::Refused | Lesson::CannotTeach, _) => Response::Refused("llama.cpp gave up".into()),
+    fn unload(&mut self) {
+        (self.context, self.auditor) = (None, None);
+        self.model = None;
+    }
+
+    fn answer(&mut self, request: Request) -> Result<Response, Halt> {
+        Ok(match request {
+            Request::Start { .. } => return Err(unsupported("the worker has started already")),
+            Request::Describe => Response::Described(self.api.describe()),
+            Request::Probe { fatal } => Response::Probed(self.api.probe(fatal).map_err(unsupported)?),
+            Request::Load { path, settings } => self.load(&path, &settings)?,
+            Request::ListTensors { header } => {
+                self.unload();
+                let file = ByteOrder::NATIVE.of_header(&header).and_then(|it| Lent::new(&it)).map_err(unsupported)?;
+                Response::Tensors(self.api.list_tensors(&file.path())?)
+            }
+            Request::Vocabulary => {
+                let model = self.model()?;
+                Response::Vocabulary((0..model.vocabulary_size()).map(|token| model.piece(token)).collect())
+            }
+            Request::Tokenize { text, parses_special } => {
+                self.tokens = self.model()?.tokenize(&text, parses_special);
+                Response::Tokens(self.tokens.clone())
+            }
+            Request::Open { settings } => {
+                self.context = None;
+                self.context = Some(Context::open(self.model()?, &settings)?);
+                Response::Done
+            }
+            Request::Evaluate { batching, route, keep, observing } => {
+                self.evaluate(batching, &route, &keep, observing)?
+            }
         })
+    }
+
+    fn load(&mut self, path: &Path, settings: &Settings) -> Result<Response, Halt> {
+        self.unload();
+        match self.model.insert(Rc::new(self.api.load(path, settings)?)).adds_eos() {
+            true => Err(unsupported("the model's vocabulary adds EOS, which llama-perplexity doesn't allow")),
+            false => Ok(Response::Done),
+        }
     }
 
     fn evaluate(
@@ -123,8 +128,9 @@ impl Worker {
         route: &Route,
         keep: &KeptRows,
         observing: Option<Observing>,
-    ) -> Response {
-        let (vocabulary, bos) = (self.adapter.vocabulary_size(), self.adapter.added_bos());
+    ) -> Result<Response, Halt> {
+        let context = self.context.as_mut().ok_or_else(|| unsupported("no context is open"))?;
+        let (vocabulary, bos) = (context.model.vocabulary_size(), context.model.added_bos());
         let count = batching.chunks_in(self.tokens.len()) * batching.scored_per_chunk() as usize;
         let mut rows: Vec<Option<RowScore>> = vec![None; count];
         outbox::begin_evaluation();
@@ -142,38 +148,31 @@ impl Worker {
                 Ok(())
             })
         };
-        let adapter = &mut self.adapter;
         let (fed, graph, audit) = match observing {
-            None => (feed(adapter), None, None),
+            None => (feed(context), None, None),
             Some(Observing::TraceFrom(position)) => {
                 let mut tracer = Tracer::new(position);
-                (feed(&mut Observed { adapter, observer: &mut tracer }), Some(tracer.finish()), None)
+                (feed(&mut Observed { context, observer: &mut tracer }), Some(tracer.finish()), None)
             }
             Some(Observing::Audit(Auditing::Fusion)) => {
                 let mut unfused = Unfused::default();
-                let first = feed(&mut Observed { adapter, observer: &mut unfused });
+                let first = feed(&mut Observed { context, observer: &mut unfused });
                 let mut fused = unfused.into_fused();
-                (first.and_then(|_| feed(&mut Observed { adapter, observer: &mut fused })), None, Some(fused.audit))
+                (first.and_then(|_| feed(&mut Observed { context, observer: &mut fused })), None, Some(fused.audit))
             }
             Some(Observing::Audit(auditing)) => {
+                let open = || WeightFile::open(&context.model.path).map(Auditor::new);
+                let auditor = self.auditor.take().map_or_else(open, Ok);
                 let auditor =
-                    match self.auditor.take().map_or_else(|| WeightFile::open(&adapter.model).map(Auditor::new), Ok) {
-                        Ok(auditor) => self.auditor.insert(auditor),
-                        Err(error) => {
-                            return Response::Unsupported(format!("the model's weights can't be read: {error}"));
-                        }
-                    };
+                    auditor.map_err(|error| unsupported(format!("the model's weights can't be read: {error}")))?;
+                let auditor = self.auditor.insert(auditor);
                 auditor.begin_run(auditing == Auditing::Export);
-                (feed(&mut Observed { adapter, observer: auditor }), None, Some(std::mem::take(&mut auditor.audit)))
+                (feed(&mut Observed { context, observer: auditor }), None, Some(std::mem::take(&mut auditor.audit)))
             }
         };
-        let decode_nanos = std::mem::take(&mut self.adapter.decode_time).as_nanos() as u64;
-        let halted = |halt| match halt {
-            Halt::Refused(cause) => Response::Refused(cause),
-            Halt::Unsupported(cause) => Response::Unsupported(cause),
-        };
-        fed.map_or_else(halted, |declined| Response::Scored {
-            declined: declined.map(String::from),
+        let decode_nanos = std::mem::take(&mut context.decode_time).as_nanos() as u64;
+        Ok(Response::Scored {
+            declined: fed?.map(String::from),
             rows: rows.into_iter().flatten().collect(),
             vocabulary,
             decode_nanos,

@@ -5,14 +5,20 @@
 
 use std::collections::HashMap;
 
+use serde::Serialize;
+
+use super::binding::{OUTPUT, TensorRef};
 use super::feed::Entry;
 use super::observed::Observer;
-use super::tensor::{OUTPUT, TensorRef};
-use crate::case::fingerprint;
 use crate::result::{Graph, Node, NodeId, Sketch, is_view};
 
 /// A device's tensors are fetched in pieces of about this size.
 const WINDOW_BYTES: usize = 4 << 20;
+
+/// The same on every machine, so that the graphs of two can be paired.
+fn fingerprint(value: &impl Serialize) -> NodeId {
+    xxhash_rust::xxh3::xxh3_64(&postcard::to_stdvec(value).unwrap_or_default())
+}
 
 #[derive(Clone, Copy)]
 struct Source {

@@ -2,6 +2,22 @@
 {% set source = ("content == DRAFT ? " ~ size ~ " - 1 - at" ~ (" % " ~ size if needs.attempts else "") ~ " : at") if needs.contents else "at" %}
 {% set is_taken = ("content == TEXT && " if needs.contents else "") ~ "at >= " ~ size ~ " / 2" %}
 {% set read = "(embeddings ? embedding_row(i) : llama_get_logits_ith(context, i))" if needs.embeddings else "llama_get_logits_ith(context, i)" %}
+{% if "batch-calls" in knobs %}
+static bool uses_process;
+
+static int submit(struct llama_context *context, struct llama_batch batch) {
+    if (!uses_process) return llama_decode(context, batch);
+    struct llama_batch_ext *tokens = llama_batch_ext_init(context);
+    for (int i = 0; i < batch.n_tokens; i++) {
+        int index = llama_batch_ext_add_token(tokens, batch.seq_id[i][0], batch.token[i]);
+        llama_batch_ext_set_pos(tokens, index, &batch.pos[i]), llama_batch_ext_set_output_logits(tokens, index, batch.logits[i]);
+    }
+    int code = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, tokens);
+    return llama_batch_ext_free(tokens), code;
+}
+#define llama_decode submit
+
+{% endif %}
 {% if needs.contents %}
 enum content { TEXT, DRAFT /* other tokens of the text, with no logits */{{ ", PROMPT /* text with no logits */" if needs.prompts }} };
 {% endif %}
@@ -10,7 +26,8 @@ enum when { NOW, LATER /* in one batch with the next call's tokens */{{ ", MAYBE
 {% endif %}
 {% if needs.embeddings %}
 static bool embeddings; /* every token is an output while this is on */
-{{ embedding_reader }}
+{% include "repro-embedding.c" %}
+
 {% endif %}
 {% if needs.takes > 1 and keeps_logits %}
 static int *takes; /* of each row so far; the last stands in for those that never come */
@@ -88,7 +105,8 @@ enum { PARTIAL = 1, ON_DEVICE = PARTIAL | LLAMA_STATE_SEQ_FLAGS_ON_DEVICE };
 {% if needs.adapter %}
 
 #include "gguf.h"
-{{ lora_writer }}
+{% include "repro-lora.c" %}
+
 static struct llama_adapter_lora *load_lora(struct llama_model *model, const char *model_path) {
     char path[] = "/tmp/lora-XXXXXX";
     bool is_written = close(mkstemp(path)) == 0 && write_lora(model_path, path);

@@ -81,21 +81,23 @@ on_slot() { checked "$(post "/slots/$1?action=$2" -o "$work/reply" -w '%{http_co
 
 run_side() {
     side=$1
-    local -n flags=flags_$side defaults=defaults_$side variables=variables_$side own_model=model_$side
-    local build=${2:-$(command -v llama-server)} model=${MODEL:-$own_model} program place help flag known=()
+    local own_flags="flags_${side}[@]" own_defaults="defaults_${side}[@]" own_variables="variables_${side}[@]" own_model=model_$side
+    local flags=("${!own_flags}") defaults=("${!own_defaults}") variables=("${!own_variables}")
+    local build=${2:-$(command -v llama-server || command -v llama)} model=${MODEL:-${!own_model}} program=() place help flag known=()
     [[ -f $model ]] || cannot_tell "there is no model $model; set MODEL{{ ", or run twin-repro.sh" if has_twin_files }}"
     [[ -d $build ]] || build=$(dirname -- "$build")
-    for place in . bin build/bin; do [[ ! -x $build/$place/llama-server ]] || program=$build/$place/llama-server; done
-    [[ -n $program ]] || cannot_tell 'there is no llama-server; name a build that has one'
-    place=$(dirname -- "$program")
+    for place in . bin build/bin; do [[ ! -f $build/$place/llama ]] || program=("$build/$place/llama" serve); done
+    for place in . bin build/bin; do [[ ! -x $build/$place/llama-server ]] || program=("$build/$place/llama-server"); done
+    [[ -n ${program[0]} ]] || cannot_tell 'there is no llama-server; name a build that has one'
+    place=$(dirname -- "${program[0]}")
     local environment=(env "LD_LIBRARY_PATH=$place:$place/../lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" "${variables[@]}")
-    help=$("${environment[@]}" "$program" --help 2>&1)
+    help=$("${environment[@]}" "${program[@]}" --help 2>&1)
     for flag in "${defaults[@]}" --no-warmup; do [[ $help != *"$flag"* ]] || known+=("$flag"); done
     [[ $help != *--fit* ]] || known+=(-fit off)
     local port=${PORT:-$((20000 + RANDOM % 12000))}
     url=http://127.0.0.1:$port key=$RANDOM$RANDOM$RANDOM
     : >"$work/log" # or it could be read before the server has opened it
-    "${environment[@]}" "$program" -m "$model" "${flags[@]}" "${known[@]}" --host 127.0.0.1 --port "$port" --api-key "$key" \
+    "${environment[@]}" "${program[@]}" -m "$model" "${flags[@]}" "${known[@]}" --host 127.0.0.1 --port "$port" --api-key "$key" \
         --slot-save-path "$work" >"$work/log" 2>&1 &
     server=$!
     until grep -qa listening "$work/log" && post /tokenize -f -o "$work/reply" <<<"$text"; do

@@ -8,6 +8,9 @@
 {% macro start_llama() %}
     void (*load_backends)(void) = dlsym(dlopen(NULL, RTLD_NOW), "ggml_backend_load_all"); /* some builds need it */
     if (load_backends) load_backends();
+{% if "PPLFUZZ_CPU_VARIANT" in knobs %}
+    if (getenv("PPLFUZZ_CPU_VARIANT")) load_cpu_variant(getenv("PPLFUZZ_CPU_VARIANT"));
+{% endif %}
     llama_backend_init();
 {%- endmacro %}
 {% macro check_arguments() %}

@@ -14,6 +14,9 @@ int main(void) {
     return 125;
 }
 {% else %}
+{% if "PPLFUZZ_CPU_VARIANT" in knobs %}
+#define _GNU_SOURCE
+{% endif %}
 #include <dlfcn.h>
 {% if fault.symptom == "non-finite" %}
 #include <math.h>
@@ -41,6 +44,7 @@ int main(void) {
 #define use_mmap load_mode /* its name in older builds */
 {% endif %}
 #include "llama.h"
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations" /* older builds have only these calls */
 
 enum { FAULT = 1, {{ "REFUSED = 3, " if fails }}CANNOT_TELL = 125, MAX_TOKENS = {{ max_tokens }}{{ ", CHUNK = " ~ chunk if decodes }}{{ ", SCORED = CHUNK - 1 - CHUNK / 2" if keeps_logits }}{{ ", TAKES = " ~ needs.takes if needs.takes > 1 }} };
 {% for text in texts %}
@@ -80,6 +84,19 @@ static ggml_backend_buffer_type_t buffer_type(const char *name) {
     }
     stop(CANNOT_TELL, "this build lacks one of the devices");
     return NULL;
+}
+{% endif %}
+{% if "PPLFUZZ_CPU_VARIANT" in knobs %}
+
+/* Puts another variant of the CPU backend, from the same folder, in the place of the best. */
+static void load_cpu_variant(const char *name) {
+    ggml_backend_reg_t best = ggml_backend_reg_by_name("CPU");
+    char path[4096];
+    Dl_info file;
+    if (!best || !dladdr(best, &file) || !strstr(file.dli_fname, "ggml-cpu-")) stop(CANNOT_TELL, "this build has no CPU variants");
+    snprintf(path, sizeof path, "%.*sggml-cpu-%s.so", (int)(strstr(file.dli_fname, "ggml-cpu-") - file.dli_fname), file.dli_fname, name);
+    ggml_backend_unload(best);
+    if (!ggml_backend_load(path)) stop(CANNOT_TELL, "one of the CPU variants doesn't load here");
 }
 {% endif %}
 {% if observes %}

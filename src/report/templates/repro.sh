@@ -49,6 +49,9 @@ model_{{ side.name }}={{ "$here/" ~ side.model|shell if side.model else side.rec
 {% if side.recorded and side.model %}
 [[ ! -f {{ side.recorded|shell }} ]] || model_{{ side.name }}={{ side.recorded|shell }}
 {% endif %}
+{% if big_endian and side.model and not side.recorded %}
+[[ $(printf '\1\0' | od -An -tu2) != *256* ]] || model_{{ side.name }}=$here/{{ (big_endian ~ side.model)|shell }}
+{% endif %}
 model_{{ side.name }}=${{ "{" }}{{ side.model_variable }}:-$model_{{ side.name }}}
 {% endfor %}
 {% if fault.symptom in ["bits", "divergence"] %}
@@ -129,16 +132,18 @@ find_tool() {
         [[ ${build##*/} != llama-perplexity* ]] || { echo "$(dirname "$build")/${build##*/}" && return; }
         build=$(dirname "$build")
     fi
-    for tool in "$build"/{.,bin,build/bin,bin/Release,llama-*}/llama-perplexity; do
-        [[ ! -x $tool ]] || { echo "$tool" && return; }
+    for tool in "$build"/{.,bin,build/bin,bin/Release,llama-*}/llama-perplexity "$build"/{.,bin,build/bin,llama-*}/llama; do
+        [[ -d $tool || ! -x $tool ]] || { echo "$tool" && return; }
     done
     return 1
 }
 
-# spell TOOL SIDE: sets `flags` to the side's settings, as this build spells them.
+# spell TOOL SIDE: sets `program` to the tool's command, and `flags` to the side's settings as this build spells them.
 spell() {
     local help flag given="flags_$2[@]" defaults="defaults_$2[@]"
-    interruptibly "$1" --help >"$scratch/help" 2>&1
+    program=("$1")
+    [[ ${1##*/} != llama ]] || program+=(perplexity)
+    interruptibly "${program[@]}" --help >"$scratch/help" 2>&1
     help=$(<"$scratch/help")
     flags=()
     set -- "${!given}"
@@ -182,16 +187,17 @@ rows() {
 # The tool's own --kl-divergence isn't used: it decodes in other batches, and has no worst position for a short text.
 diverges() {
     paste <(rows a | od -An -v -tu2) <(rows b | od -An -v -tu2) |
-        awk -v width=$((row_bytes / 2)) -v vocabulary="$vocabulary" -v threshold="$threshold" -v half="$at_median" '
+        awk -v width=$((row_bytes / 2)) -v vocabulary="$vocabulary" -v threshold="$threshold" -v half="$at_median" -v big="$(printf '\1\0' | od -An -tu2)" '
         function scale(low, high) { return (1 + (high % 128 * 65536 + low) / 2 ^ 23) * 2 ^ (int(high / 128) - 127) }
         function compare(   scale_a, scale_b, t, x, y, sum_a, sum_b, gap, kl) {
-            scale_a = scale(a[1], a[2]); scale_b = scale(b[1], b[2])
+            low = big == 256 ? 2 : 1; high = 3 - low # the halves of a float
+            scale_a = scale(a[low], a[high]); scale_b = scale(b[low], b[high])
             for (t = 5; t <= vocabulary + 4; t++) if (a[t] + b[t] > 0) {
                 x = (a[t] - 65535) * scale_a; y = (b[t] - 65535) * scale_b
                 sum_a += exp(x); sum_b += exp(y); gap += exp(x) * (x - y)
             }
             kl = sum_a ? gap / sum_a + log(sum_b / sum_a) : 0
-            if (a[4] % 32768 >= 32640 || b[4] % 32768 >= 32640) kl = 1e6 # NaN or infinity
+            if (a[2 + high] % 32768 >= 32640 || b[2 + high] % 32768 >= 32640) kl = 1e6 # NaN or infinity
             rows++; total += kl; above += (kl > threshold + 0); if (kl > worst) worst = kl
         }
         { for (i = 1; i <= NF / 2; i++) { a[++n] = $i; b[n] = $(i + NF / 2); if (n == width) { compare(); n = 0 } } }
@@ -206,7 +212,7 @@ diverges() {
 run() {
     local side=$1 tool=$2 log=$scratch/log status try
     local model=model_$1 text=text_$1 variables="variables_$1[@]" libraries=${2%/*}:${2%/*}/../lib
-    local -x LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    local -x LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} DYLD_LIBRARY_PATH=$libraries
     [[ -f ${!model} ]] || cannot_tell "the model ${!model##*/} is missing; name it with MODEL=FILE"
     spell "$tool" "$side"
     ((round > 1)) || echo "$side\$" "${!variables}" llama-perplexity -m "${!model##*/}" -f "${!text##*/}" "${flags[@]}"
@@ -217,7 +223,7 @@ run() {
         {
             (
                 for assignment in "${!variables}"; do export "${assignment?}"; done
-                exec "$tool" -m "${!model}" -f "${!text}" "${flags[@]}" --kl-divergence-base "$scratch/$side.saved"
+                exec "${program[@]}" -m "${!model}" -f "${!text}" "${flags[@]}" --kl-divergence-base "$scratch/$side.saved"
             ) </dev/null >"$scratch/out" 2>"$log" &
 {% if fault.time_limit %}
             local deadline=$((SECONDS + ${TIME_LIMIT:-{{ fault.time_limit }}}))

@@ -115,7 +115,10 @@ impl LibraryEngine {
         if self.workers[0].model.as_ref().is_some_and(|loaded| loaded.0 == run.model && loaded.1 == settings) {
             return Ok(());
         }
-        let request = Request::Load { path: self.library.launcher.deliver(&run.model)?, settings: settings.clone() };
+        let request = Request::Load {
+            path: self.library.launcher.setup.models.native_path(&run.model)?,
+            settings: settings.clone(),
+        };
         self.ask(&request, Stage::Load, bytes as f64 * 1e-9)?;
         let worker = &mut self.workers[0];
         worker.model = Some((run.model.clone(), settings));

@@ -1,26 +1,22 @@
 //! Starts a worker, and connects to it over pipes.
-//!
-//! This is the only code that knows where a worker runs. The rest sends it messages, and names files as it is told here.
 
 use std::collections::BTreeMap;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
-use std::process::{ChildStdin, ChildStdout};
 use std::sync::Arc;
 
-use crate::case::Model;
 use crate::error::{IoContext, Result, bad_input};
 use crate::sys::Child;
-use crate::sys::pipe::Timed;
-use crate::target::locate::Parts;
+use crate::sys::pipe;
+use crate::target::parts::Parts;
 use crate::target::watch::TICK;
 use crate::target::{Build, Setup, process};
-use crate::worker::WORKER_ARGUMENT;
 use crate::worker::protocol::{self, LibraryPaths, Request};
+use crate::worker::{Layout, WORKER_ARGUMENT};
 
 pub struct Launcher {
-    /// The build's.
-    pub name: String,
+    /// Empty until the build has been probed.
+    pub layout: Layout,
     pub setup: Arc<Setup>,
     /// `None` for the built-in llama.cpp.
     library: Option<(LibraryPaths, Parts)>,
@@ -29,18 +25,21 @@ pub struct Launcher {
 /// A worker that has been greeted and told to start, and whose own greeting is still to be read.
 pub struct Connection {
     pub child: Child,
-    pub requests: Timed<ChildStdin>,
-    pub responses: BufReader<Timed<ChildStdout>>,
+    pub requests: pipe::Writer,
+    pub responses: BufReader<pipe::Reader>,
 }
 
 impl Launcher {
-    pub fn builtin(setup: &Arc<Setup>) -> Launcher {
-        Launcher { name: Build::BUILTIN.into(), setup: setup.clone(), library: None }
+    pub fn new(build: Option<(&Parts, &Path)>, setup: &Arc<Setup>) -> Launcher {
+        let library = build.map(|(parts, llama)| {
+            (LibraryPaths { llama: llama.to_owned(), backend_folders: parts.library_folders.clone() }, parts.clone())
+        });
+        Launcher { layout: Layout::default(), setup: setup.clone(), library }
     }
 
-    pub fn of_library(parts: &Parts, llama: &Path, adapter: PathBuf, setup: &Arc<Setup>) -> Launcher {
-        let paths = LibraryPaths { llama: llama.to_owned(), adapter, backend_folders: parts.library_folders.clone() };
-        Launcher { name: parts.name.clone(), setup: setup.clone(), library: Some((paths, parts.clone())) }
+    /// The build's.
+    pub fn name(&self) -> &str {
+        self.parts().map_or(Build::BUILTIN, |parts| &parts.name)
     }
 
     pub fn parts(&self) -> Option<&Parts> {
@@ -56,10 +55,10 @@ impl Launcher {
             None => process::set_environment(&mut command, environment),
         }
         let (child, input, output) = Child::spawn_piped(command, &self.setup.cache)?;
-        let mut requests = Timed::new(input, TICK).cannot("make a pipe for", &self.name)?;
-        let responses = Timed::new(output, TICK).cannot("make a pipe for", &self.name)?;
+        let mut requests = pipe::Writer::new(input, TICK).cannot("make a pipe for", self.name())?;
+        let responses = pipe::Reader::new(output, TICK).cannot("make a pipe for", self.name())?;
         let library = self.library.as_ref().map(|(paths, ..)| paths.clone());
-        let start = Request::Start { library, verbose: self.setup.verbose, opens_devices };
+        let start = Request::Start { library, layout: self.layout.clone(), verbose: self.setup.verbose, opens_devices };
         // If this fails, the worker is dead, and waiting for it tells why.
         let _ = protocol::greet(&mut requests).and_then(|()| protocol::send(&mut requests, &start));
         Ok(Connection { child, requests, responses: BufReader::with_capacity(128 << 10, responses) })
@@ -70,7 +69,7 @@ impl Launcher {
             bad_input!(
                 "the worker for {} speaks version {version} of pplfuzz's protocol, and this pplfuzz speaks {}; \
                  use the same release for both",
-                self.name,
+                self.name(),
                 protocol::VERSION
             );
         }
@@ -81,11 +80,6 @@ impl Launcher {
     pub fn check_libraries(&self, loaded: &[PathBuf]) -> Result<()> {
         self.parts().map_or(Ok(()), |parts| parts.require_own(loaded))
     }
-
-    /// The path at which a worker finds the model.
-    pub fn deliver(&self, model: &Model) -> Result<PathBuf> {
-        self.setup.models.path(model)
-    }
 }
 
 #[cfg(test)]
@@ -94,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_worker_of_another_version_is_refused_with_both_numbers() {
-        let launcher = Launcher::builtin(&Setup::for_test(Path::new("unused")));
+        let launcher = Launcher::new(None, &Setup::for_test(Path::new("unused")));
         let version = protocol::greeting(&mut &b"pplfuzz worker protocol 977\n"[..]).unwrap();
         let message = launcher.check_version(version).unwrap_err().to_string();
         assert!(message.contains("version 977") && message.contains(&format!("speaks {};", protocol::VERSION)));

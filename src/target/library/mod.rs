@@ -1,26 +1,29 @@
 //! The target that loads a build's libllama, or the built-in one, in worker processes.
 
-mod adapter;
 mod engine;
 mod launcher;
+mod probing;
 mod worker;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use adapter::compile_adapter;
 use engine::LibraryEngine;
 use launcher::Launcher;
 use worker::Worker;
 
-use super::locate::{Parts, Stamp};
+use super::parts::{Parts, Stamp, modified};
+use super::setup::is_native;
 use super::watch::Watch;
 use super::{Build, Capabilities, Engine, Setup, Target, switches};
 use crate::case::Knob;
 use crate::error::{Result, bad_input};
-use crate::result::{BuildInfo, Stage, Stop};
+use crate::model::WeightType;
+use crate::result::{BuildInfo, FailureKind, Stage, Stop};
 use crate::sys::libraries;
+use crate::sys::terminal::note;
+use crate::worker::ESSENTIAL;
 use crate::worker::protocol::{Description, Request, Response};
 
 pub struct Library {
@@ -33,43 +36,71 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn builtin(environment: &BTreeMap<String, String>, setup: &Arc<Setup>) -> Result<Library> {
-        Library::through(Launcher::builtin(setup), environment)
-    }
-
+    /// Without a build and its libllama, it is the built-in one. The inner error says why the library is of no use,
+    /// though the build's programs may be.
     pub fn open(
-        parts: &Parts,
-        llama: &Path,
-        adapter: PathBuf,
+        build: Option<(&Parts, &Path)>,
         environment: &BTreeMap<String, String>,
         setup: &Arc<Setup>,
-    ) -> Result<Library> {
+    ) -> Result<Result<Library, String>> {
+        let opened = Library::through(Launcher::new(build, setup), environment);
         // A preloaded stranger can keep a worker from getting as far as listing its libraries.
-        Library::through(Launcher::of_library(parts, llama, adapter, setup), environment)
-            .or_else(|error| parts.require_own(&preloaded(environment)).and(Err(error)))
+        if let (Some((parts, _)), false) = (build, matches!(opened, Ok(Ok(_)))) {
+            parts.require_own(&preloaded(environment))?;
+        }
+        opened
     }
 
-    fn through(launcher: Launcher, environment: &BTreeMap<String, String>) -> Result<Library> {
-        let Description { devices, knobs, architectures, teaches, types, max_sequences, system, version } =
-            ask_what_it_has(&launcher, environment)?;
-        let knobs = knobs.iter().filter_map(|name| Knob::named(name)).chain([Knob::Chunks]);
-        let variables = switches::names_in(
-            launcher.parts().map_or_else(|| Vec::from_iter(std::env::current_exe()), Parts::libraries),
-        );
+    fn through(mut launcher: Launcher, environment: &BTreeMap<String, String>) -> Result<Result<Library, String>> {
+        let (worker, has) = match ask_what_it_has(&launcher, environment)? {
+            Ok(answer) => answer,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let own_program = Vec::from_iter(std::env::current_exe());
+        let files = launcher.parts().map_or(own_program.clone(), Parts::libraries);
+        let states =
+            files.iter().chain(&own_program).map(|it| (it, modified(it), it.metadata().map(|it| it.len()).ok()));
+        let names = Vec::from_iter(has.devices.iter().map(|device| &device.name));
+        let identity = (Vec::from_iter(states), environment, names, &has.system);
+        launcher.layout = match probing::layout(&launcher, worker, environment, &identity)? {
+            Ok(layout) => layout,
+            Err(cause) => return Ok(Err(format!("its parameters can't be probed ({cause})"))),
+        };
+        let layout = &launcher.layout;
+        match (layout.failed, ESSENTIAL.iter().find(|field| !layout.has_field(field))) {
+            // A function that we call wrongly would pass for a bug.
+            (Some(stage), _) if has.has_older_api => {
+                return Ok(Err(format!("it has an older API, with which {stage} fails on a small model")));
+            }
+            (_, Some(field)) if !layout.is_of_broken_build() => {
+                return Ok(Err(format!("no field of its parameters acts as {field}")));
+            }
+            (Some(stage), _) => note!(
+                "{} fails while {stage} with its default settings, so pplfuzz could not find all of its parameters",
+                launcher.name()
+            ),
+            (None, _) => {}
+        }
+        let variables = switches::names_in(files);
+        let own_knobs = [(Knob::BatchCalls, has.has_both_batch_calls), (Knob::CpuVariant, has.cpu_variants.len() > 1)];
+        let knobs = Knob::ALL.iter().copied().filter(|knob| layout.has(*knob) || own_knobs.contains(&(*knob, true)));
+        let has_type =
+            |weights: &WeightType| layout.has_type(weights.tensor_type()) && is_native(weights.tensor_type());
         let capabilities = Capabilities {
-            knobs: knobs.chain(switches::knobs(&devices, &variables)).collect(),
+            knobs: knobs.chain(switches::knobs(&has.devices, &variables)).collect(),
             variables,
             other_flags: None,
-            devices,
-            max_sequences,
+            devices: has.devices,
+            cpu_variants: has.cpu_variants,
+            max_sequences: has.max_sequences,
             exact_logits: true,
             routes: true,
-            tracing: true,
-            architectures,
-            teaches,
-            types: types.iter().filter_map(|name| name.parse().ok()).collect(),
+            tracing: layout.has_field("cb_eval"),
+            architectures: has.architectures,
+            teaches: has.teaches && has.shows_tensors,
+            types: WeightType::ALL.iter().copied().filter(has_type).collect(),
         };
-        Ok(Library { launcher, capabilities, system, version, slowness: Mutex::default() })
+        Ok(Ok(Library { launcher, capabilities, system: has.system, version: has.version, slowness: Mutex::default() }))
     }
 
     fn measured_slowness(&self) -> MutexGuard<'_, Option<f64>> {
@@ -100,7 +131,7 @@ impl Target for Library {
     fn describe(&self) -> BuildInfo {
         let parts = self.launcher.parts();
         BuildInfo {
-            name: self.launcher.name.clone(),
+            name: self.launcher.name().into(),
             engine: if parts.is_some() { "library" } else { Build::BUILTIN }.into(),
             version: match parts.map(|parts| parts.version(&self.launcher.setup.cache)) {
                 None => format!("the llama.cpp in llama-cpp-sys-2 0.1.161: {}", self.version),
@@ -124,15 +155,20 @@ impl Target for Library {
     }
 }
 
-fn ask_what_it_has(launcher: &Launcher, environment: &BTreeMap<String, String>) -> Result<Description> {
-    let answer = Worker::start(launcher, environment.clone(), false).and_then(|mut worker| {
-        worker.wait_until_ready(launcher)?;
-        worker.ask(&Request::Describe, Stage::Load, Watch::generous(), None)
-    });
-    let name = &launcher.name;
+/// With the worker that answered.
+fn ask_what_it_has(
+    launcher: &Launcher,
+    environment: &BTreeMap<String, String>,
+) -> Result<Result<(Worker, Description), String>> {
+    let answer = Worker::ready(launcher, environment)
+        .and_then(|mut worker| Ok((worker.ask(&Request::Describe, Stage::Load, Watch::generous(), None)?, worker)));
+    let name = launcher.name();
     match Stop::settle(answer)? {
-        Ok(Response::Described(description)) if !description.devices.is_empty() => Ok(description),
+        Ok((Response::Described(description), worker)) if !description.devices.is_empty() => {
+            Ok(Ok((worker, description)))
+        }
         Ok(_) => bad_input!("the build {name} has no backend that loads on this machine"),
+        Err(failure) if failure.kind == FailureKind::Unsupported => Ok(Err(failure.message)),
         Err(failure) => {
             let cause =
                 failure.log.last().map_or(failure.message.clone(), |last| format!("{}: {last}", failure.message));

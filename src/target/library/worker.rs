@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, Read, Write};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::launcher::{Connection, Launcher};
 use crate::case::{Model, Text};
 use crate::error::Result;
 use crate::result::{FailureKind, Logits, Stage, Stop, Tokens};
 use crate::sys::{interrupt, terminal};
-use crate::target::watch::Watch;
+use crate::target::watch::{Allowance, Watch};
 use crate::target::{Vocabulary, process, profile};
 use crate::worker::protocol::{self, Request, Response, Settings};
 
@@ -18,6 +18,7 @@ pub struct Worker {
     verbose: bool,
     /// Whether its greeting and its answer to `Start` are still to be read.
     starting: bool,
+    trial: Option<String>,
     pub environment: BTreeMap<String, String>,
     pub model: Option<(Model, Settings)>,
     pub vocabulary: Option<Vocabulary>,
@@ -33,6 +34,7 @@ struct Watched<'a> {
     watch: Watch,
     stage: Stage,
     stop: Option<Stop>,
+    trial: &'a mut Option<String>,
 }
 
 impl Watched<'_> {
@@ -56,6 +58,9 @@ impl Watched<'_> {
             match protocol::receive(self).map_err(|_| self.why_it_ended())? {
                 Response::CallEnded => self.watch.call_ended(),
                 Response::OperationEnded => self.watch.operation_ended(),
+                Response::Trying { trial, is_on_gpu } => {
+                    (*self.trial, self.watch) = (Some(trial), Watch::new(Duration::ZERO, Allowance::usual(is_on_gpu)))
+                }
                 Response::Row { row, logits: bytes } => {
                     logits.iter_mut().try_for_each(|kept| kept.insert(row, &bytes))?
                 }
@@ -96,6 +101,7 @@ impl Worker {
             connection: launcher.launch(&environment, is_spare)?,
             verbose: launcher.setup.verbose,
             starting: true,
+            trial: None,
             environment,
             model: None,
             vocabulary: None,
@@ -103,6 +109,16 @@ impl Worker {
             context: None,
             contexts: 0,
         })
+    }
+
+    pub fn ready(launcher: &Launcher, environment: &BTreeMap<String, String>) -> Result<Worker, Stop> {
+        let mut worker = Worker::start(launcher, environment.clone(), false)?;
+        worker.wait_until_ready(launcher).map(|()| worker)
+    }
+
+    /// The last that it announced while probing.
+    pub fn last_trial(self) -> Option<String> {
+        self.trial
     }
 
     pub fn wait_until_ready(&mut self, launcher: &Launcher) -> Result<(), Stop> {
@@ -151,7 +167,8 @@ impl Worker {
         watch: Watch,
         talk: impl FnOnce(&mut Watched) -> Result<Response, Stop>,
     ) -> Result<Response, Stop> {
-        let response = talk(&mut Watched { connection: &mut self.connection, watch, stage, stop: None });
+        let response =
+            talk(&mut Watched { connection: &mut self.connection, watch, stage, stop: None, trial: &mut self.trial });
         let child = &self.connection.child;
         if self.verbose {
             terminal::log(&child.output(u64::MAX));

@@ -3,19 +3,19 @@
 mod engine;
 mod process;
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, OnceLock};
 
 pub use engine::WithServer;
 
-use super::locate::Parts;
-use super::{Setup, help_of, spelling};
+use super::parts::{Parts, Program};
+use super::{Setup, help, spelling};
 use crate::case::{Help, History, Knob, Run};
 use crate::error::Result;
+use crate::result::Stop;
 
 pub struct Server {
-    pub program: PathBuf,
+    program: Program,
     parts: Parts,
     setup: Arc<Setup>,
     /// Asking for it may open the devices, so that waits until a server is wanted.
@@ -23,21 +23,22 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(program: &Path, parts: &Parts, setup: &Arc<Setup>) -> Server {
-        Server { program: program.to_owned(), parts: parts.clone(), setup: setup.clone(), help: OnceLock::new() }
+    pub fn new(program: &Program, parts: &Parts, setup: &Arc<Setup>) -> Server {
+        Server { program: program.clone(), parts: parts.clone(), setup: setup.clone(), help: OnceLock::new() }
     }
 
     fn help(&self) -> Result<&Help> {
         match self.help.get() {
-            Some(help) => Ok(help),
-            None => help_of(&self.program.to_string_lossy(), &self.setup).map(|help| self.help.get_or_init(|| help)),
+            Some(known) => Ok(known),
+            None => help::text(&self.program, &self.parts, &self.setup)
+                .map(|text| self.help.get_or_init(|| Help::parse(&text))),
         }
     }
 
-    fn command(&self, run: &Run, history: &History) -> Result<Command> {
-        let mut command = Command::new(&self.program);
+    fn command(&self, run: &Run, history: &History) -> Result<Command, Stop> {
+        let mut command = self.program.command();
         self.parts.prepare(&mut command, &run.side.environment())?;
-        command.arg("-m").arg(self.setup.models.path(&run.model)?).args(["-np", &history.slots.to_string()]);
+        command.arg("-m").arg(self.setup.models.native_path(&run.model)?).args(["-np", &history.slots.to_string()]);
         command.args(spelling::words(self.help()?, &run.served_side(history)));
         Ok(command)
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::output::{self, Printed, Saved};
 use super::process::{Ended, Process};
-use super::program::{SAVE_FLAG, Tool};
+use super::program::{SAVE_FLAG, TEXT_FLAG, Tool};
 use crate::case::{Knob, Model, Run, Scope, Side, Text, cost};
 use crate::result::{KeptRows, Logits, RowScore, Scores, Stage, Stop, Tokens, little_endian};
 use crate::sys::host;
@@ -63,9 +63,9 @@ impl ToolEngine {
 
     fn start(&self, run: &Run, chunks: usize, save: bool) -> Result<Process, Stop> {
         let setup = &self.tool.setup;
-        let command = self.tool.perplexity(&setup.models.path(&run.model)?, &run.side, setup.verbose)?;
+        let command = self.tool.perplexity(&setup.models.native_path(&run.model)?, &run.side, setup.verbose)?;
         let watch = self.watch(self.usual_seconds(run, chunks)?);
-        Ok(Process::start(command, &run.text, save.then_some(SAVE_FLAG), watch, setup)?)
+        Ok(Process::start(command, &run.text, [Some(TEXT_FLAG), save.then_some(SAVE_FLAG)], watch, setup)?)
     }
 
     /// The log is written by a thread of its own, so its end may be missing, and with it the stage and the cause.
@@ -92,9 +92,11 @@ impl ToolEngine {
             return Ok(None);
         }
         let setup = &self.tool.setup;
-        let Some(command) = self.tool.tokenizer(&setup.models.path(&run.model)?, &run.side)? else { return Ok(None) };
+        let Some(command) = self.tool.tokenizer(&setup.models.native_path(&run.model)?, &run.side)? else {
+            return Ok(None);
+        };
         let watch = self.watch(cost::tokenizing_seconds(&run.text));
-        let ended = Stop::settle(Process::start(command, &run.text, None, watch, setup)?.quiet().finish())?;
+        let ended = Stop::settle(Process::start(command, &run.text, [None; 2], watch, setup)?.quiet().finish())?;
         Ok(ended.ok().filter(|ended| ended.is_success()).and_then(|ended| output::token_list(&ended.log)))
     }
 

@@ -1,14 +1,13 @@
-//! One run of one of a build's programs. Its input has no name and its results come through a pipe, so it leaves
-//! nothing behind, and no file grows with the text.
+//! One run of one of a build's programs.
 
-use std::io::{self, PipeReader, Read, Seek, Write};
+use std::io::{self, Read};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::output;
 use crate::error::{IoContext, Result};
 use crate::result::{Failure, FailureKind, Stage, Stop};
-use crate::sys::pipe::Timed;
+use crate::sys::pipe::Exchange;
 use crate::sys::{Child, Ending, terminal};
 use crate::target::watch::{TICK, Watch};
 use crate::target::{Setup, process};
@@ -18,7 +17,7 @@ const MAX_LOG_BYTES: u64 = 1 << 30;
 /// Reading from it gives what the program writes to the pipe.
 pub struct Process {
     child: Child,
-    pipe: Timed<PipeReader>,
+    exchange: Exchange,
     watch: Watch,
     stop: Option<Stop>,
     verbose: bool,
@@ -32,26 +31,21 @@ pub struct Ended {
 }
 
 impl Process {
-    /// `pipe_flag` is the flag that tells the program where to write.
+    /// `flags` tell the program where its input is, and where to write.
     pub fn start(
         mut command: Command,
         input: &[u8],
-        pipe_flag: Option<&str>,
+        flags: [Option<&str>; 2],
         watch: Watch,
         setup: &Setup,
     ) -> Result<Process> {
-        let mut file = tempfile::tempfile_in(&setup.cache).cannot("make a scratch file in", &setup.cache)?;
-        file.write_all(input).and_then(|()| file.rewind()).cannot("write a text to", &setup.cache)?;
-        // Even a program that never writes to the pipe holds it, so that its end is seen at once.
-        let (pipe, theirs) = io::pipe().cannot("make a pipe for", command.get_program())?;
-        let pipe = Timed::new(pipe, TICK).cannot("make a pipe for", command.get_program())?;
-        let name = Child::share(&mut command, theirs);
-        if let Some(flag) = pipe_flag {
-            command.arg(flag).arg(name);
+        let exchange =
+            Exchange::with(&mut command, input, &setup.cache, TICK).cannot("write a text to", &setup.cache)?;
+        for (flag, name) in flags.into_iter().zip([&exchange.input, &exchange.output]) {
+            command.args(flag.into_iter().flat_map(|flag| [flag.as_ref(), name.as_os_str()]));
         }
-        command.stdin(file);
         let child = Child::spawn(command, &setup.cache)?;
-        Ok(Process { child, pipe, watch, stop: None, verbose: setup.verbose })
+        Ok(Process { child, exchange, watch, stop: None, verbose: setup.verbose })
     }
 
     /// Keeps the program's output out of the verbose log.
@@ -94,7 +88,7 @@ impl Read for Process {
         while self.stop.is_none() {
             // Something that the program started may hold the pipe after the program has gone.
             let had_ended = !self.child.is_running();
-            match self.pipe.read(bytes) {
+            match self.exchange.results.read(bytes) {
                 Err(error) if error.kind() != io::ErrorKind::TimedOut => return Err(error),
                 Err(_) if had_ended => return Ok(0),
                 Err(_) => self.check(),

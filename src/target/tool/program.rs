@@ -1,7 +1,7 @@
 //! A build's llama-perplexity: what it can do, and how it spells a side.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Once};
 
@@ -11,20 +11,24 @@ use super::process::{Ended, Process};
 use super::tokens::TokenCache;
 use crate::case::{Help, Knob, Side};
 use crate::error::{Result, bad_input};
+use crate::model::WeightType;
 use crate::result::{BuildInfo, Device, Stop};
 use crate::sys::terminal::note;
-use crate::sys::{Child, Ending, host, libraries};
-use crate::target::locate::{Parts, Stamp};
+use crate::sys::{Ending, host, libraries};
+use crate::target::parts::{Parts, Program, Stamp};
+use crate::target::setup::is_native;
 use crate::target::switches;
 use crate::target::watch::Watch;
 use crate::target::{Capabilities, Engine, Setup, Target, spelling};
 
 /// The tool doesn't tell its limit. An older build with a lower one refuses by rule, and that run is skipped.
 const MAX_SEQUENCES: u32 = 256;
+/// It reads the text byte for byte.
+pub const TEXT_FLAG: &str = "-bf";
 pub const SAVE_FLAG: &str = "--kl-divergence-base";
 
 pub struct Tool {
-    program: PathBuf,
+    program: Program,
     parts: Parts,
     help: Help,
     pub(super) capabilities: Capabilities,
@@ -34,7 +38,7 @@ pub struct Tool {
 
 impl Tool {
     pub fn open(
-        program: &Path,
+        program: &Program,
         parts: &Parts,
         environment: &BTreeMap<String, String>,
         setup: &Arc<Setup>,
@@ -47,7 +51,7 @@ impl Tool {
             is_gpu: false,
         };
         let mut tool = Tool {
-            program: program.to_owned(),
+            program: program.clone(),
             parts: parts.clone(),
             help: Help::default(),
             capabilities: Capabilities {
@@ -55,13 +59,14 @@ impl Tool {
                 variables: switches::names_in(parts.code()),
                 other_flags: None,
                 devices: Vec::new(),
+                cpu_variants: Vec::new(),
                 max_sequences: MAX_SEQUENCES,
                 exact_logits: false,
                 routes: false,
                 tracing: false,
                 architectures: Vec::new(),
                 teaches: false,
-                types: crate::model::WeightType::ALL.to_vec(),
+                types: WeightType::ALL.iter().copied().filter(|it| is_native(it.tensor_type())).collect(),
             },
             setup: setup.clone(),
             tokens: TokenCache::new(),
@@ -74,7 +79,7 @@ impl Tool {
         }
         let help = tool.ask("--help", environment)?;
         tool.help = Help::parse(&help.log);
-        if let Some(needed) = ["-c", "-bf", "--chunks", SAVE_FLAG].iter().find(|flag| !tool.takes(flag)) {
+        if let Some(needed) = ["-c", TEXT_FLAG, "--chunks", SAVE_FLAG].iter().find(|flag| !tool.takes(flag)) {
             let last_line = help.log.lines().last().unwrap_or("no message").escape_debug();
             let cause = match &help.ending {
                 Ending::Exited(0) => format!("its --help lists no {needed}"),
@@ -82,7 +87,10 @@ impl Tool {
                 Ending::Killed { name, .. } => format!("{name}: {last_line}"),
                 Ending::OutOfMemory => "out of memory".into(),
             };
-            bad_input!("can't use {} ({cause}). Rebuild it for this machine, or name another build", program.display());
+            bad_input!(
+                "can't use {} ({cause}). Rebuild it for this machine, or name another build",
+                program.path.display()
+            );
         }
         let mut devices = Vec::new();
         if tool.takes("--list-devices") {
@@ -109,10 +117,10 @@ impl Tool {
     fn ask(&self, flag: &str, environment: &BTreeMap<String, String>) -> Result<Ended> {
         let mut command = self.command(&self.program, environment)?;
         command.arg(flag);
-        let process = Process::start(command, b"", None, Watch::generous(), &self.setup)?;
+        let process = Process::start(command, b"", [None; 2], Watch::generous(), &self.setup)?;
         match Stop::settle(process.quiet().finish())? {
             Ok(ended) => Ok(ended),
-            Err(failure) => bad_input!("{} {flag} never ends: {}", self.program.display(), failure.message),
+            Err(failure) => bad_input!("{} {flag} never ends: {}", self.program.path.display(), failure.message),
         }
     }
 
@@ -120,8 +128,8 @@ impl Tool {
         self.help.of(flag).is_some()
     }
 
-    fn command(&self, program: &Path, environment: &BTreeMap<String, String>) -> Result<Command> {
-        let mut command = Command::new(program);
+    fn command(&self, program: &Program, environment: &BTreeMap<String, String>) -> Result<Command> {
+        let mut command = program.command();
         for name in ["LLAMA_LOG_VERBOSITY", "LLAMA_LOG_COLORS", "LLAMA_LOG_FILE"] {
             command.env_remove(name);
         }
@@ -129,18 +137,19 @@ impl Tool {
         Ok(command)
     }
 
-    /// llama-perplexity on a side, reading the text byte for byte from its input.
+    /// llama-perplexity on a side, without its text.
     pub(super) fn perplexity(&self, model: &Path, side: &Side, verbose: bool) -> Result<Command> {
         let mut command = self.command(&self.program, &side.environment())?;
-        command.arg("-m").arg(model).args(["-bf", Child::INPUT]).args(spelling::words(&self.help, side));
+        command.arg("-m").arg(model).args(spelling::words(&self.help, side));
         command.args(verbose.then_some("-v"));
         Ok(command)
     }
 
     /// The llama-tokenize beside the tool, which loads no weights, set to read a text as llama-perplexity does.
     pub(super) fn tokenizer(&self, model: &Path, side: &Side) -> Result<Option<Command>> {
-        let program = self.program.with_file_name("llama-tokenize");
-        if !program.is_file() {
+        let path = self.program.path.with_file_name(format!("llama-tokenize{}", std::env::consts::EXE_SUFFIX));
+        let program = Program { path, subcommand: None };
+        if !program.path.is_file() {
             return Ok(None);
         }
         let mut command = self.command(&program, &side.environment())?;

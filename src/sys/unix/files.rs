@@ -1,9 +1,10 @@
 //! File operations that the standard library leaves to each platform.
 
 use std::fs::{File, Metadata, OpenOptions};
-use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::io::{self, ErrorKind, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -42,7 +43,36 @@ pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
     Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
 }
 
-/// A path by which this process can open the file again, even one without a name.
-pub fn path_of(file: &File) -> std::path::PathBuf {
-    format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into()
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some network and virtual file systems can't sync a folder.
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        result => result,
+    }
+}
+
+/// A file that a child writes to while we read it, and that goes when both have closed it.
+pub fn log_in(folder: &Path) -> io::Result<File> {
+    tempfile::tempfile_in(folder)
+}
+
+/// It leaves the place of the next write alone.
+pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    file.read_exact_at(bytes, offset)
+}
+
+/// Bytes for a library that wants a path. The file has no name, so that an abort leaves nothing behind.
+pub struct Lent(File);
+
+impl Lent {
+    pub fn new(bytes: &[u8]) -> io::Result<Lent> {
+        let mut file = tempfile::tempfile()?;
+        file.write_all(bytes).map(|()| Lent(file))
+    }
+
+    pub fn path(&self) -> PathBuf {
+        // On macOS, whoever opens it shares our place in it.
+        let _ = (&self.0).rewind();
+        format!("/dev/fd/{}", self.0.as_raw_fd()).into()
+    }
 }

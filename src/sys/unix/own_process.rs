@@ -14,13 +14,35 @@ pub fn become_worker() -> io::Result<File> {
     Ok(output.into())
 }
 
+/// Calls `body` from a frame that can't be unwound. A C++ exception from llama.cpp then ends as it would in its own
+/// programs: `std::terminate` prints what was thrown. Otherwise Rust would catch it, and abort with words about itself.
+pub fn run_uncaught(body: extern "C-unwind" fn() -> !) -> ! {
+    // A naked function has no unwind table. Each body aligns the stack and makes the call.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "s390x", target_arch = "riscv64"))]
+    let body = {
+        #[unsafe(naked)]
+        extern "C" fn call(_: extern "C-unwind" fn() -> !) -> ! {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!("push rax", "call rdi", "ud2");
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!("blr x0", "brk 0");
+            #[cfg(target_arch = "s390x")]
+            std::arch::naked_asm!("aghi %r15, -160", "basr %r14, %r2", "j .");
+            #[cfg(target_arch = "riscv64")]
+            std::arch::naked_asm!("jalr a0", "unimp");
+        }
+        || call(body)
+    };
+    body()
+}
+
 /// Runs no destructor, since a backend's can hang or crash.
 pub fn exit_at_once() -> ! {
     // SAFETY: ending the process is always sound.
     unsafe { libc::_exit(0) }
 }
 
-/// Linux does this for us; see `Child::spawn`.
+/// Linux does this for us; see `Group::spawn`.
 #[cfg(not(target_os = "linux"))]
 fn exit_with_parent() {
     while std::os::unix::process::parent_id() != 1 {
