@@ -26,7 +26,7 @@ fn with_files(files: &[(&str, &str)]) -> Sandbox {
     sandbox
 }
 
-const PREFIX: &[(&str, &str)] = &[("prefix/lib/libllama.so", ""), ("prefix/include/llama.h", "#error not this one")];
+const PREFIX: &[(&str, &str)] = &[("prefix/lib/libllama.so", "")];
 
 #[test]
 fn what_is_no_build_is_told_from_what_would_be() {
@@ -38,16 +38,16 @@ fn what_is_no_build_is_told_from_what_would_be() {
 }
 
 #[test]
-fn a_missing_compiler_is_named_with_the_ways_out() {
-    let sandbox = with_files(PREFIX);
-    let outcome = Outcome::of(perplexity(&sandbox, "prefix").env("CC", "no-such-cc"));
-    outcome.refuses(&["no-such-cc", "install one, or set CC", "llama-perplexity"]);
+fn a_library_that_does_not_load_gives_the_loader_s_reason() {
+    assert_refused(&with_files(PREFIX), "prefix", &["libllama.so", "too short", "llama-perplexity"]);
 }
 
 #[test]
-fn an_adapter_that_does_not_compile_gives_the_compiler_s_reason() {
-    let sandbox = with_files(&[PREFIX, &[("prefix/include/ggml-backend.h", "")]].concat());
-    assert_refused(&sandbox, "prefix", &["adapter doesn't compile", "not this one", "llama-perplexity"]);
+fn an_ollama_without_libllama_is_told_what_is_missing() {
+    let sandbox = with_files(&[("o/bin/ollama", ""), ("o/lib/ollama/libggml-base.so", "")]);
+    for name in ["o", "o/bin/ollama", "o/lib/ollama"] {
+        assert_refused(&sandbox, name, &["ggml's libraries, but neither libllama", "ollama"]);
+    }
 }
 
 #[test]

@@ -174,6 +174,16 @@ mod tests {
     }
 
     #[test]
+    fn a_subcommand_of_llama_is_the_program_that_it_stands_for() {
+        let Invocation { build, flags, .. } = read("sudo A=1 ./bin/llama serve -t 2").unwrap();
+        assert_eq!((build.as_deref(), flags.len()), (Some("./bin/llama serve"), 2));
+        assert_eq!(
+            ["./llama serve", r"C:\x\llama.exe bench", "llama"].map(program_name),
+            ["llama-server", "llama-bench", "llama"]
+        );
+    }
+
+    #[test]
     fn paths_follow_a_cd() {
         assert_eq!(read("cd out && ./llama-cli").unwrap().build.unwrap(), "out/./llama-cli");
     }

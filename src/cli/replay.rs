@@ -174,8 +174,9 @@ impl Replayer<'_> {
         let options = &self.arguments.builds;
         let [a, b] = options.runners.of_sides(false);
         let named = [(a, &options.build), (a, &options.build_a), (b, &options.build_b)].into_iter();
-        let mut failures =
-            named.filter_map(|(runner, name)| options.open_one(runner, name.as_ref()?, &Default::default(), &self.setup).err());
+        let mut failures = named.filter_map(|(runner, name)| {
+            options.open_one(runner, name.as_ref()?, &Default::default(), &self.setup).err()
+        });
         matches!(error, Error::Input(_)) && failures.any(|failure| failure.to_string() == error.to_string())
     }
 }

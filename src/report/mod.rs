@@ -23,7 +23,7 @@ use minijinja::{Environment, UndefinedBehavior};
 use serde::Serialize;
 
 use self::subject::{Reproducer, Subject};
-use crate::case::Model;
+use crate::case::{Model, quote};
 use crate::result::Finding;
 use crate::store::RunFiles;
 use crate::target::Build;
@@ -56,7 +56,13 @@ pub fn files(finding: &Finding, stock_output: Option<&str>) -> Vec<(String, Vec<
 
 /// The command that replays the finding saved at `path`.
 pub fn replay_command(finding: &Finding, path: &str) -> String {
-    replay_words(finding, path).iter().map(|word| crate::case::quote(word)).collect::<Vec<_>>().join(" ")
+    // cmd.exe knows no single quotes, and a path there needs none for its backslashes.
+    let is_plain = |word: &str| cfg!(windows) && !quote(&word.replace('\\', "/")).contains('\'');
+    replay_words(finding, path)
+        .iter()
+        .map(|word| if is_plain(word) { word.clone() } else { quote(word) })
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn replay_words(finding: &Finding, path: &str) -> Vec<String> {

@@ -20,7 +20,11 @@ const ATTEMPTS: usize = 16;
 
 /// A hidden folder beside the destination, locked for as long as its owner lives.
 struct Scratch {
+    /// Windows may keep a folder while a file in it is open, so there the lock is dropped first.
+    #[cfg(windows)]
+    _lock: File,
     folder: TempDir,
+    #[cfg(not(windows))]
     _lock: File,
 }
 
@@ -91,6 +95,8 @@ pub fn sweep(folder: &Path) {
             for old in fs::read_dir(entry.path().join(REPLACED)).into_iter().flatten().flatten() {
                 let _ = fs::rename(old.path(), folder.join(old.file_name()));
             }
+            #[cfg(windows)]
+            drop(lock);
             let _ = fs::remove_dir_all(entry.path());
         }
     }

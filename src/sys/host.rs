@@ -37,11 +37,6 @@ pub fn available_memory() -> u64 {
     system.available_memory().min(group_limit)
 }
 
-/// Processes that the kernel has killed for lack of memory since it started.
-pub fn memory_kills() -> u64 {
-    field(&read("/proc/vmstat"), "oom_kill").and_then(|count| count.parse().ok()).unwrap_or(0)
-}
-
 pub fn home() -> Option<PathBuf> {
     std::env::home_dir()
 }

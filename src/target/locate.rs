@@ -152,3 +152,68 @@ fn parts_below(build: &str, root: PathBuf) -> Parts {
     let library_folders = places.iter().filter(|place| is_own(place)).cloned().collect();
     Parts { name: build.into(), stamp: Vec::new(), library, library_folders, tool, server, root }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The build's library, and each of its folders, when it is named in each of these ways.
+    #[track_caller]
+    fn assert_located(files: &[&str], names: &[&str], folders: &[&str]) -> Parts {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path().canonicalize().unwrap();
+        for file in files.iter().map(|file| root.join(file)) {
+            std::fs::create_dir_all(file.parent().unwrap()).and_then(|()| std::fs::write(file, "")).unwrap();
+        }
+        let located = names.iter().map(|name| locate(root.join(name).to_str().unwrap()).unwrap());
+        let checked = located.inspect(|parts| {
+            assert_eq!(parts.library, Some(root.join(files[0])), "{}", parts.name);
+            let found = Vec::from_iter(parts.library_folders.iter().map(|it| it.canonicalize().unwrap()));
+            assert_eq!(found, Vec::from_iter(folders.iter().map(|it| root.join(it))), "{}", parts.name);
+        });
+        Vec::from_iter(checked).remove(0)
+    }
+
+    #[test]
+    fn debian_s_and_homebrew_s_backends_are_found_in_their_own_folders() {
+        let lib = |rest: &str| format!("usr/lib/s390x-linux-gnu/{rest}");
+        let files = [
+            &lib("llama/libllama.so.0")[..],
+            &lib("libggml.so.0"),
+            &lib("ggml/backends0/libggml-cpu-z15.so"),
+            "usr/bin/llama-cli",
+        ];
+        let folders = [&lib("")[..], &lib("llama"), &lib("ggml/backends0")];
+        assert_located(&files, &["", "usr", "usr/bin/llama-cli", files[0]], &folders);
+        let files = [
+            "Cellar/llama.cpp/9/lib/libllama.0.dylib",
+            "opt/ggml/lib/libggml.dylib",
+            "opt/ggml/libexec/libggml-cpu-apple_m1.so",
+        ];
+        assert_located(
+            &files,
+            &["Cellar/llama.cpp/9"],
+            &["Cellar/llama.cpp/9/lib", "opt/ggml/lib", "opt/ggml/libexec"],
+        );
+    }
+
+    #[test]
+    fn a_fork_s_older_build_folder_has_its_libraries_beside_their_sources() {
+        let files = ["build/src/libllama.so", "build/ggml/src/libggml.so", "build/bin/llama-cli"];
+        assert_located(&files, &["", "build", "build/bin/llama-cli"], &["build/src", "build/ggml/src"]);
+    }
+
+    #[test]
+    fn a_folder_that_is_named_is_not_mixed_with_another_build_around_it() {
+        let files = ["lib/ollama/libllama.so", "lib/libllama.so", "lib/libggml.so", "bin/llama-server"];
+        assert!(assert_located(&files, &["lib/ollama"], &["lib/ollama"]).server.is_none());
+        assert_located(&[files[1], files[0]], &[""], &["lib"]);
+    }
+
+    #[test]
+    fn the_llama_program_stands_in_for_those_that_an_image_lacks() {
+        let files = ["app/libllama.so.1", "app/llama", "app/llama-server"];
+        let parts = assert_located(&files, &["", "app", "app/llama serve"], &["app"]);
+        assert_eq!([parts.tool, parts.server].map(|it| it.unwrap().subcommand), [Some("perplexity"), None]);
+    }
+}

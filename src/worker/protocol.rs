@@ -39,7 +39,7 @@ pub enum Request {
     Describe,
     /// Finds the layout, without these trials. The worker is of no use afterwards.
     Probe {
-        fatal: BTreeSet<String>,
+        spent: BTreeSet<String>,
     },
     Load {
         path: PathBuf,

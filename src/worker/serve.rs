@@ -88,7 +88,7 @@ impl Worker {
         Ok(match request {
             Request::Start { .. } => return Err(unsupported("the worker has started already")),
             Request::Describe => Response::Described(self.api.describe()),
-            Request::Probe { fatal } => Response::Probed(self.api.probe(fatal).map_err(unsupported)?),
+            Request::Probe { spent } => Response::Probed(self.api.probe(spent).map_err(unsupported)?),
             Request::Load { path, settings } => self.load(&path, &settings)?,
             Request::ListTensors { header } => {
                 self.unload();

@@ -3,6 +3,7 @@
 // Each test crate uses its own part of this.
 #![allow(dead_code)]
 
+pub mod layout;
 pub mod samples;
 pub mod unpacked;
 

@@ -1,7 +1,7 @@
 //! The shapes that a user's build comes in, and the ways to name one.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use crate::common::{Outcome, Sandbox};
@@ -47,24 +47,11 @@ fn copy_binaries(number: u32, programs: &Path, libraries: &Path) {
     }
 }
 
-fn copy_headers(number: u32, llama: &Path, ggml: &Path) {
-    let include = Path::new(&build(number)).join("include");
-    copy_files(&include, llama, |name| name.starts_with("llama"));
-    copy_files(&include, ggml, |name| name.starts_with("gg"));
-}
-
-fn check_out(sandbox: &Sandbox, number: u32) {
-    copy_headers(number, &sandbox.path("checkout/include"), &sandbox.path("checkout/ggml/include"));
-}
-
 /// Leaves `checkout/build` as CMake would.
 fn cmake_build(sandbox: &Sandbox, number: u32) {
-    check_out(sandbox, number);
     let bin = sandbox.path("checkout/build/bin");
     copy_binaries(number, &bin, &bin);
-    let source = sandbox.path("checkout").display().to_string();
-    let cache = format!("BUILD_SHARED_LIBS:BOOL=ON\nllama.cpp_SOURCE_DIR:STATIC={source}\n");
-    sandbox.write("checkout/build/CMakeCache.txt", cache);
+    sandbox.write("checkout/build/CMakeCache.txt", "BUILD_SHARED_LIBS:BOOL=ON\n");
 }
 
 /// Both engines run that build's code, and no other's.
@@ -86,15 +73,23 @@ fn a_cmake_build_is_found_from_its_checkout_its_folder_or_a_program() {
 }
 
 #[test]
-fn a_release_archive_without_headers_goes_through_the_tool_engine() {
+fn a_release_archive_and_each_package_s_layout_give_exact_logits() {
     let sandbox = sandbox();
-    for (archive, folder) in [("zip", "zip/build/bin"), ("tar", "tar/llama-b6441")] {
-        copy_binaries(NEW, &sandbox.path(folder), &sandbox.path(folder));
-        let outcome = sandbox.run(&compare(archive, &build(NEW))).exits(0);
-        assert_eq!(outcome.json()["verdict"], "indistinguishable");
-        assert!(outcome.stderr.contains("it has no llama.h"), "{}", outcome.stderr);
+    copy_binaries(NEW, &sandbox.path("files"), &sandbox.path("files"));
+    let layouts = [
+        ("zip", "zip/build/bin"),
+        ("tar", "tar/llama-b6441"),
+        ("image", "image/app"),
+        ("venv", "venv/lib/python3.11/site-packages/llama_cpp/lib"),
+        ("site/llama_cpp", "site/llama_cpp/lib"),
+        ("ollama", "ollama/lib/ollama"),
+    ];
+    for (name, folder) in layouts {
+        fs::create_dir_all(sandbox.path(folder).parent().unwrap()).unwrap();
+        fs::rename(sandbox.path("files"), sandbox.path(folder)).unwrap();
+        assert_eq!(sandbox.run(&compare(name, &build(NEW))).exits(0).json()["verdict"], "identical", "{name}");
+        fs::rename(sandbox.path(folder), sandbox.path("files")).unwrap();
     }
-    sandbox.run(&perplexity("tar --engine library")).refuses(&["no llama.h", "--engine tool"]);
 }
 
 #[test]
@@ -124,14 +119,10 @@ fn a_bare_name_is_looked_up_on_the_path_and_a_tilde_is_the_home() {
 }
 
 #[test]
-fn a_folder_is_followed_through_a_checkout_and_a_rebuild() {
+fn a_folder_is_followed_through_a_rebuild() {
     let sandbox = sandbox();
     cmake_build(&sandbox, OLD);
     assert_runs_as(&sandbox, "checkout/build", OLD);
-    // The new headers lay the structs out differently from the old libraries.
-    check_out(&sandbox, NEW);
-    sandbox.run(&perplexity("checkout/build --engine library")).refuses(&["changed after it was built", "rebuild"]);
-    assert_eq!(sandbox.run(&compare("checkout/build", &build(OLD))).exits(0).json()["verdict"], "indistinguishable");
     cmake_build(&sandbox, NEW);
     assert_runs_as(&sandbox, "checkout/build", NEW);
 }
@@ -167,7 +158,9 @@ fn the_other_side_s_libraries_are_outranked_or_refused() {
 fn a_pinned_knob_that_a_build_lacks_is_an_error() {
     let sandbox = sandbox();
     for engine in ["library", "tool"] {
-        for (before, after, lacking) in [("", "--no-host", "--no-host"), ("GGML_CPU_DISABLE_FUSION=1", "", "FUSION")] {
+        for (before, after, lacking) in
+            [("", "--rs-snapshots 2", "--rs-snapshots"), ("GGML_CPU_DISABLE_FUSION=1", "", "FUSION")]
+        {
             let side = format!("{before} {} {after} --engine {engine}", build(NEW));
             sandbox.run(&perplexity(&side)).refuses(&["lacks", lacking, "leave it out"]);
         }
@@ -175,11 +168,18 @@ fn a_pinned_knob_that_a_build_lacks_is_an_error() {
 }
 
 #[test]
-fn without_a_compiler_the_tool_engine_takes_over() {
+fn a_library_that_is_not_llama_cpp_s_leaves_the_build_to_the_tool_engine() {
     let sandbox = sandbox();
-    let mut command = sandbox.command(&perplexity(&build(NEW)));
-    let outcome = Outcome::of(command.env("CC", "no-such-cc").env("PPLFUZZ_CACHE", sandbox.path("cache"))).exits(0);
-    assert!(outcome.stderr.contains("`no-such-cc` can't be run"), "{}", outcome.stderr);
+    fs::create_dir(sandbox.path("odd")).unwrap();
+    compile(&sandbox, "odd/libllama.so", "void llama_eval(void) {}");
+    sandbox.run(&perplexity("odd")).refuses(&["has no function llama_", "llama-perplexity"]);
+    sandbox.write(
+        "odd/llama-perplexity",
+        format!("#!/bin/sh\nLD_LIBRARY_PATH= exec {}/bin/llama-perplexity \"$@\"", build(NEW)),
+    );
+    fs::set_permissions(sandbox.path("odd/llama-perplexity"), PermissionsExt::from_mode(0o755)).unwrap();
+    let outcome = sandbox.run(&perplexity("odd")).exits(0);
+    assert!(outcome.stderr.contains("has no function llama_"), "{}", outcome.stderr);
     assert_eq!(outcome.stdout, sandbox.run(&perplexity(&build(NEW))).stdout);
 }
 
@@ -247,7 +247,6 @@ fn the_tool_engine_finds_and_shrinks_a_real_fault_between_two_builds() {
 fn healthy_builds_and_copies_give_no_finding() {
     let sandbox = sandbox();
     copy_binaries(NEW, &sandbox.path("copy/bin"), &sandbox.path("copy/lib"));
-    copy_headers(NEW, &sandbox.path("copy/include"), &sandbox.path("copy/include"));
     for (engine, runs) in [("library", 100), ("tool", 20)] {
         for (other, expect) in [(&build(7126)[..], "close"), ("copy", "identical")] {
             let options = format!("--expect {expect} --runs {runs} --engine {engine}");

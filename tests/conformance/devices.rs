@@ -1,7 +1,9 @@
 //! Two devices without a GPU: Mesa runs llama.cpp's Vulkan backend on the CPU.
 
 use std::path::Path;
+use std::process::Command;
 
+use crate::common::layout::assert_layout_is_as_declared;
 use crate::common::{Outcome, Sandbox};
 use crate::fetched::build;
 
@@ -15,11 +17,17 @@ fn sandbox() -> Sandbox {
     sandbox
 }
 
-fn run(sandbox: &Sandbox, line: &str) -> Outcome {
+fn command(sandbox: &Sandbox, line: &str) -> Command {
     let driver = format!("/usr/share/vulkan/icd.d/lvp_icd.{}.json", std::env::consts::ARCH);
     assert!(Path::new(&driver).exists(), "{driver} is missing; scripts/conformance installs mesa-vulkan-drivers");
+    let mut command = sandbox.command(line);
     let shaders = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shaders");
-    Outcome::of(sandbox.command(line).env("VK_DRIVER_FILES", driver).env("MESA_SHADER_CACHE_DIR", shaders))
+    command.env("VK_DRIVER_FILES", driver).env("MESA_SHADER_CACHE_DIR", shaders);
+    command
+}
+
+fn run(sandbox: &Sandbox, line: &str) -> Outcome {
+    Outcome::of(&mut command(sandbox, line))
 }
 
 /// The buffers in which llama.cpp's log says that it allocated something of this kind.
@@ -108,5 +116,18 @@ fn an_unknown_device_is_told_from_the_build_s_own() {
             let side = format!("{TWO_DEVICES} {} {flags} --engine {engine}", build(9222));
             run(&sandbox, &format!("perplexity {side} -m m.gguf -f prose.txt")).refuses(&["Vulkan0, Vulkan1"]);
         }
+    }
+}
+
+#[test]
+fn the_fields_that_place_work_are_found_on_one_device() {
+    let sandbox = sandbox();
+    for prefix in [8646, 9222].map(build) {
+        let line = format!(
+            "perplexity GGML_VK_VISIBLE_DEVICES=0 {prefix} -m m.gguf -f prose.txt -c 8 -b 8 --chunks 1 -dev none"
+        );
+        let idle =
+            assert_layout_is_as_declared(&sandbox, command(&sandbox, &line), &[&Path::new(&prefix).join("include")]);
+        assert!(idle.is_empty(), "{idle:?}");
     }
 }

@@ -1,5 +1,7 @@
 //! Checks against conda-forge's llama.cpp builds and a real model. Run them with scripts/conformance.
 
+#[cfg(feature = "builtin")]
+mod binding;
 mod builds;
 #[path = "../common/mod.rs"]
 mod common;

@@ -1,6 +1,7 @@
 //! What can be checked without llama.cpp. tests/models.rs runs the models.
 
 mod blueprint;
+mod byte_order;
 mod cache;
 mod reader;
 mod recipe;

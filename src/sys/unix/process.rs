@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 
-use crate::sys::{Ending, host};
+use crate::sys::Ending;
 
 /// The usual limit of a main thread, so that a tokenizer overflows here when it would for a user.
 pub(super) const STACK_BYTES: u64 = 8 << 20;
@@ -35,7 +35,7 @@ impl Group {
         let parent = rustix::process::getpid();
         // SAFETY: only async-signal-safe calls are made between fork and exec.
         unsafe { command.pre_exec(move || confine(parent)) };
-        let group = Group { earlier_memory_kills: host::memory_kills() };
+        let group = Group { earlier_memory_kills: memory_kills() };
         let child = command.spawn()?;
         // When memory runs out, the kernel should take a worker and not the fuzzer.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
@@ -49,7 +49,7 @@ impl Group {
 
     pub fn ending(&self, status: ExitStatus) -> Ending {
         match status.signal() {
-            Some(libc::SIGKILL) if host::memory_kills() > self.earlier_memory_kills => Ending::OutOfMemory,
+            Some(libc::SIGKILL) if memory_kills() > self.earlier_memory_kills => Ending::OutOfMemory,
             Some(signal) => Ending::Killed {
                 signal,
                 name: signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), String::from),
@@ -65,6 +65,12 @@ impl Group {
         dying.retain(|process| matches!(rustix::process::waitpid(Some(*process), WaitOptions::NOHANG), Ok(None)));
         dying.push(Pid::from_child(child));
     }
+}
+
+/// Processes that the kernel has killed for lack of memory since it started.
+fn memory_kills() -> u64 {
+    let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
 fn confine(parent: Pid) -> io::Result<()> {

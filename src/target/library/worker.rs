@@ -18,7 +18,7 @@ pub struct Worker {
     verbose: bool,
     /// Whether its greeting and its answer to `Start` are still to be read.
     starting: bool,
-    trial: Option<String>,
+    trials: Vec<String>,
     pub environment: BTreeMap<String, String>,
     pub model: Option<(Model, Settings)>,
     pub vocabulary: Option<Vocabulary>,
@@ -34,7 +34,7 @@ struct Watched<'a> {
     watch: Watch,
     stage: Stage,
     stop: Option<Stop>,
-    trial: &'a mut Option<String>,
+    trials: &'a mut Vec<String>,
 }
 
 impl Watched<'_> {
@@ -59,7 +59,8 @@ impl Watched<'_> {
                 Response::CallEnded => self.watch.call_ended(),
                 Response::OperationEnded => self.watch.operation_ended(),
                 Response::Trying { trial, is_on_gpu } => {
-                    (*self.trial, self.watch) = (Some(trial), Watch::new(Duration::ZERO, Allowance::usual(is_on_gpu)))
+                    self.trials.push(trial);
+                    self.watch = Watch::new(Duration::ZERO, Allowance::usual(is_on_gpu));
                 }
                 Response::Row { row, logits: bytes } => {
                     logits.iter_mut().try_for_each(|kept| kept.insert(row, &bytes))?
@@ -101,7 +102,7 @@ impl Worker {
             connection: launcher.launch(&environment, is_spare)?,
             verbose: launcher.setup.verbose,
             starting: true,
-            trial: None,
+            trials: Vec::new(),
             environment,
             model: None,
             vocabulary: None,
@@ -116,9 +117,9 @@ impl Worker {
         worker.wait_until_ready(launcher).map(|()| worker)
     }
 
-    /// The last that it announced while probing.
-    pub fn last_trial(self) -> Option<String> {
-        self.trial
+    /// Those that it announced while probing.
+    pub fn trials(self) -> Vec<String> {
+        self.trials
     }
 
     pub fn wait_until_ready(&mut self, launcher: &Launcher) -> Result<(), Stop> {
@@ -168,7 +169,7 @@ impl Worker {
         talk: impl FnOnce(&mut Watched) -> Result<Response, Stop>,
     ) -> Result<Response, Stop> {
         let response =
-            talk(&mut Watched { connection: &mut self.connection, watch, stage, stop: None, trial: &mut self.trial });
+            talk(&mut Watched { connection: &mut self.connection, watch, stage, stop: None, trials: &mut self.trials });
         let child = &self.connection.child;
         if self.verbose {
             terminal::log(&child.output(u64::MAX));

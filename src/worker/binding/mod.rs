@@ -63,6 +63,10 @@ impl Api {
         if functions.llama_decode.is_none() && !batch::has_process(&functions) {
             return Err("it has no function llama_decode".into());
         }
+        if cfg!(unix) && functions.llama_get_memory.is_none() {
+            // SAFETY: no other thread has started. An older ggml runs gdb on an abort, for seconds, if it finds one.
+            unsafe { std::env::set_var("PATH", "/nonexistent") };
+        }
         let backend_folders = library.map(|paths| paths.backend_folders).unwrap_or_default();
         log::log().is_verbose = is_verbose;
         unsafe { (functions.llama_log_set)(log::on_line, std::ptr::null_mut()) };

@@ -78,23 +78,23 @@ pub struct Sought {
 pub struct Probe {
     pub api: &'static Api,
     pub layout: Layout,
-    fatal: BTreeSet<String>,
+    spent: BTreeSet<String>,
     models: Vec<(&'static str, Lent)>,
 }
 
 impl Probe {
-    pub fn new(api: &'static Api, families: &[&'static str], fatal: BTreeSet<String>) -> io::Result<Probe> {
+    pub fn new(api: &'static Api, families: &[&'static str], spent: BTreeSet<String>) -> io::Result<Probe> {
         let write = |family| {
             let bytes = Recipe::new(family, WeightType::F32, 0).and_then(|recipe| recipe.to_gguf());
             Ok((family, Lent::new(&ByteOrder::NATIVE.of_gguf(bytes.map_err(io::Error::other)?)?)?))
         };
         let models = families.iter().copied().map(write).collect::<io::Result<_>>()?;
-        Ok(Probe { api, layout: Layout { had_gpu: api.functions.has_gpu(), ..Layout::default() }, fatal, models })
+        Ok(Probe { api, layout: Layout { had_gpu: api.functions.has_gpu(), ..Layout::default() }, spent, models })
     }
 
-    /// Announces a trial, unless it has been fatal.
+    /// Announces a trial, unless it is spent.
     fn begins(&self, trial: String, is_on_gpu: bool) -> bool {
-        !self.fatal.contains(&trial) && outbox::send(&Response::Trying { trial, is_on_gpu }).is_ok()
+        !self.spent.contains(&trial) && outbox::send(&Response::Trying { trial, is_on_gpu }).is_ok()
     }
 
     fn defaults(&self, is_of_model: bool) -> Block {

@@ -142,3 +142,33 @@ fn traits(functions: &Functions, type_id: u32) -> Option<[usize; TRAITS_WORDS]> 
         functions.ggml_get_type_traits.map(|it| unsafe { it(type_id).cast::<[usize; TRAITS_WORDS]>().read() });
     in_table.or_else(|| functions.ggml_internal_get_type_traits.map(|it| unsafe { it(type_id) }.read(0)))
 }
+
+#[cfg(all(test, feature = "builtin"))]
+mod tests {
+    use std::mem::offset_of;
+
+    use llama_cpp_sys_2::{GGML_TENSOR_FLAG_COMPUTE, ggml_tensor as Tensor, ggml_type_traits};
+
+    use super::*;
+
+    #[test]
+    fn a_tensor_s_fields_are_found_where_the_built_in_headers_have_them() {
+        let functions = unsafe { Functions::find(&super::super::functions::builtin) }.unwrap();
+        let declared = TensorLayout {
+            r#type: offset_of!(Tensor, type_),
+            buffer: offset_of!(Tensor, buffer),
+            ne: offset_of!(Tensor, ne),
+            nb: offset_of!(Tensor, nb),
+            op: offset_of!(Tensor, op),
+            op_params: offset_of!(Tensor, op_params),
+            flags: offset_of!(Tensor, flags),
+            src: offset_of!(Tensor, src),
+            view_src: offset_of!(Tensor, view_src),
+            view_offs: offset_of!(Tensor, view_offs),
+            data: offset_of!(Tensor, data),
+            compute_flag: GGML_TENSOR_FLAG_COMPUTE as i32,
+            to_float: Some(offset_of!(ggml_type_traits, to_float) / size_of::<usize>()),
+        };
+        assert_eq!(TensorLayout::find(&functions), Some(declared));
+    }
+}

@@ -77,9 +77,9 @@ fn devices(devices: &[Handle]) -> Option<(&'static str, Value)> {
 }
 
 impl Api {
-    /// `fatal` names the trials that earlier workers died of.
-    pub fn probe(&'static self, fatal: BTreeSet<String>) -> io::Result<Layout> {
-        let mut probe = Probe::new(self, &[PLAIN, WINDOWED], fatal)?;
+    /// `spent` names the trials that earlier workers died of, or made in vain.
+    pub fn probe(&'static self, spent: BTreeSet<String>) -> io::Result<Layout> {
+        let mut probe = Probe::new(self, &[PLAIN, WINDOWED], spent)?;
         for stored_as in TensorType::ALL {
             if probe.has_type(*stored_as)? {
                 probe.constant("GGML_TYPE_", &stored_as.name.to_uppercase(), stored_as.id as i32);
@@ -212,7 +212,7 @@ impl Probe {
             let sought = |count| of_context(ORDER[index], near, usual, Integer(count));
             // Where the getter gives another number, the count of sequences shows in the rows kept for their logits.
             let is_found = match (ORDER[index], opened.counts[index]) {
-                ("n_seq_max", 2..) => self.find(sought(128), open, |seen| seen.logs("output buffer size = +0.16 ")),
+                ("n_seq_max", 2..) => self.find(sought(128), open, |seen| seen.logs(r"output buffer size = +0\.16 ")),
                 _ => self.find(sought(count), open, |seen| seen.counts[index] == count),
             };
             if !is_found {
