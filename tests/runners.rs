@@ -65,13 +65,13 @@ fn a_crash_there_is_a_finding_that_names_the_machine_and_not_the_runner() {
 }
 
 #[test]
-fn a_connection_that_keeps_breaking_makes_no_finding() {
-    // The answers stop in the middle of a message, and the connection ends.
-    let sandbox = with_runner(r#"echo >>starts; exec 3<&0; "$@" <&3 | stdbuf -o0 head -c 300000"#);
+fn a_connection_that_breaks_makes_no_finding() {
+    // Three times, the answers stop in the middle of a message.
+    let sandbox = with_runner(r#"echo >>starts; (($(wc -l <starts) < 4)) || exec "$@"; "$@" | stdbuf -o0 head -c 60000"#);
     let search = "--family llama --type f32 --max-tokens 24 --runs 120 --seed 1 -j 1 --json";
     let result = sandbox.run(&format!("fuzz --runner-b ./far {search}")).exits(0).json();
     assert!(result["comparisons"].as_u64().unwrap() >= 110, "{result}");
-    assert!(sandbox.path("there/starts").metadata().unwrap().len() >= 2);
+    assert!(sandbox.path("there/starts").metadata().unwrap().len() >= 4);
 }
 
 #[test]

@@ -66,7 +66,11 @@ impl KeyArguments {
 }
 
 pub fn cannot_teach(build: &Build) -> Option<String> {
-    let why = if build.capabilities().routes { "is older than build 8646, or a fork of such a one" } else { "is run through the tool engine" };
+    let why = if build.capabilities().routes {
+        "is older than build 8646, or a fork of such a one"
+    } else {
+        "is run through the tool engine"
+    };
     let lacks_names = build.capabilities().architectures.is_empty();
     match build.capabilities().teaches {
         true => lacks_names.then(|| format!("{} doesn't name its architectures; give one with --family", build.name)),

@@ -33,6 +33,7 @@ impl Testbed {
         Testbed {
             knobs: Knob::ALL.iter().copied().collect(),
             gpus,
+            cpu_variants: vec!["x64".into(), "haswell".into()],
             max_sequences: 256,
             routes: true,
             tracing: true,

@@ -50,7 +50,11 @@ pub fn death(child: &mut Child, stage: Stage) -> Failure {
         Ending::Killed { signal, name, is_bad_address } => {
             let failure = failure(child, FailureKind::Crash, stage, format!("killed by {name}"));
             // Short of memory or not, a program has no business with a bad address.
-            let kind = if is_bad_address && failure.kind == FailureKind::OutOfMemory { FailureKind::Crash } else { failure.kind };
+            let kind = if is_bad_address && failure.kind == FailureKind::OutOfMemory {
+                FailureKind::Crash
+            } else {
+                failure.kind
+            };
             Failure { kind, signal: Some(signal), ..failure }
         }
     }

@@ -64,7 +64,13 @@ fn an_ollama_works_if_it_has_libllama_and_is_told_if_not() {
 
 /// A command that runs another in a Debian root. That has the archive in /opt and the sandbox in /mnt, its current folder.
 fn enter(sandbox: &Sandbox, root: &str, prefix: &str) -> String {
-    let mounts = [("/dev", "dev"), ("/proc", "proc"), (&release("x86_64-unknown-linux-gnu"), "opt"), (prefix, "srv"), (".", "mnt")];
+    let mounts = [
+        ("/dev", "dev"),
+        ("/proc", "proc"),
+        (&release("x86_64-unknown-linux-gnu"), "opt"),
+        (prefix, "srv"),
+        (".", "mnt"),
+    ];
     let mounts = mounts.map(|(from, to)| format!("mount --rbind '{from}' '{root}/{to}'\n")).concat();
     sandbox.write("enter", format!("set -e\n{mounts}exec chroot '{root}' env -i -C /mnt HOME=/mnt \"$@\"\n"));
     "unshare --mount sh enter".into()
@@ -83,9 +89,12 @@ fn the_archive_makes_a_finding_in_a_bare_debian_root() {
     assert!(["cc", "gcc", "cargo", "python3"].iter().all(|tool| !Path::new(&root).join("usr/bin").join(tool).exists()));
     let enter = enter(&sandbox, &root, &cached("builds/8224"));
     let run = |line: &str| {
-        Outcome::of(Command::new("sh").args(["-c", &format!("{enter} /opt/pplfuzz {line}")]).current_dir(sandbox.path(".")))
+        Outcome::of(
+            Command::new("sh").args(["-c", &format!("{enter} /opt/pplfuzz {line}")]).current_dir(sandbox.path(".")),
+        )
     };
-    let result = run("fuzz --a /srv --family rwkv7 --known /opt/known-bugs --max-findings 1 --seed 1 --time 10m --json");
+    let result =
+        run("fuzz --a /srv --family rwkv7 --known /opt/known-bugs --max-findings 1 --seed 1 --time 10m --json");
     let finding = result.exits(1).json()["findings"][0].clone();
     assert_eq!(sandbox.stored(&finding)["builds"][0]["engine"], "library");
     run(&format!("replay {} --build /srv", finding["path"].as_str().unwrap())).exits(1);

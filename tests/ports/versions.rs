@@ -27,7 +27,8 @@ fn prefix(sandbox: &Sandbox) -> PathBuf {
 #[test]
 fn the_newest_has_its_fields_where_its_headers_do_and_is_searched_unaided() {
     let (sandbox, newest) = (Sandbox::new(), port("newest"));
-    let command = sandbox.command(&format!("perplexity {newest} -m {} -f prose.txt {SMALL}", sandbox.model("llama", "f32")));
+    let command =
+        sandbox.command(&format!("perplexity {newest} -m {} -f prose.txt {SMALL}", sandbox.model("llama", "f32")));
     assert_layout_is_as_declared(&sandbox, command, &[&prefix(&sandbox).join("include")]);
     let result = assert_healthy(&sandbox, &format!("--a {newest} --max-tokens 48"), 400);
     for relation in ["batch-calls", "cpu-variant", "kernels", "slots"] {

@@ -38,7 +38,8 @@ fn powershell(sandbox: &Sandbox, finding: &str, name: &str) -> Outcome {
 fn assert_found_shrunk_and_replayed(fault: &str, options: &str, verdict: &str) -> Value {
     let (sandbox, faulty) = (Sandbox::new(), format!("windows-{fault}"));
     let search = format!("{options} --max-findings 1 --seed 1 --time 20m --shrink-time 10m --json");
-    let mut finding = run(&sandbox, &format!("fuzz --a '{}' {search}", build(&faulty))).exits(1).json()["findings"][0].take();
+    let mut finding =
+        run(&sandbox, &format!("fuzz --a '{}' {search}", build(&faulty))).exits(1).json()["findings"][0].take();
     let path = finding["path"].as_str().unwrap().replace('\\', "/");
     finding["path"] = path.clone().into();
     let record = sandbox.stored(&finding);
@@ -75,5 +76,8 @@ fn the_tool_engine_works_there_and_so_does_a_runner_that_leads_there() {
         .map(|engine| run(&sandbox, &format!("perplexity '{}' {line} {flags} --engine {engine}", build("windows"))));
     assert_eq!(library.exits(0).stdout, tool.exits(0).stdout);
     let sides = format!("--a {} --b {} --runner-b '{WINE} {}'", port("newest"), port("windows"), program());
-    assert_eq!(sandbox.run(&format!("compare {line} {sides} --json -- {flags}")).exits(0).json()["verdict"], "rounding");
+    assert_eq!(
+        sandbox.run(&format!("compare {line} {sides} --json -- {flags}")).exits(0).json()["verdict"],
+        "rounding"
+    );
 }

@@ -80,7 +80,7 @@ impl RemoteEngine {
                 self.deliver(&mut connection, path)?;
             }
         }
-        let request = Request::Work { task: task.clone(), restarts: self.restarts, timeout: self.timeout };
+        let request = Request::Work { task: task.clone().into(), restarts: self.restarts, timeout: self.timeout };
         let answer = connection.ask(&request, Some(logits));
         // After anything else, the rest of an answer may still be on its way.
         let is_usable = matches!(answer, Ok(_) | Err(Trouble::Stop(Stop::Failed(_))));
@@ -171,7 +171,7 @@ impl Engine for RemoteEngine {
     /// The other side may be on the same machine, and need the memory.
     fn restart(&mut self) {
         let was_used = !std::mem::replace(&mut self.restarts, true);
-        let request = Request::Work { task: Task::Nothing, restarts: true, timeout: self.timeout };
+        let request = Request::Work { task: Task::Nothing.into(), restarts: true, timeout: self.timeout };
         self.connection.take_if(|connection| was_used && connection.ask(&request, None).is_err());
     }
 

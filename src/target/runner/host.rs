@@ -116,7 +116,7 @@ impl Host {
                 let (_, engine) = self.open.as_mut().ok_or_else(out_of_turn)?;
                 restarts.then(|| engine.restart());
                 engine.set_timeout(timeout);
-                work(&mut **engine, task, &self.shelf)?
+                work(&mut **engine, *task, &self.shelf)?
             }
         }))
     }

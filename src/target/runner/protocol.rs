@@ -46,7 +46,7 @@ pub enum Request {
     },
     EndModel,
     Work {
-        task: Task,
+        task: Box<Task>,
         restarts: bool,
         timeout: Timeout,
     },

@@ -83,7 +83,7 @@ impl WithServer {
         let (facts, chunk) = (server.setup.models.facts(&run.model)?, &tokens[..batching.chunk as usize]);
         let usual = facts.bytes as f64 * 1e-9 + cost::seconds(run, &facts, 1);
         let watch = || Watch::new(Duration::from_secs_f64((usual * SLOWNESS).min(1e6)), Allowance::usual(self.has_gpu));
-        let mut running = Running::start(|| Ok(server.command(run, history)?), watch, &server.setup)?;
+        let mut running = Running::start(|| server.command(run, history), watch, &server.setup)?;
         let (vocabulary, count) = (facts.vocabulary as usize, batching.scored_per_chunk() as usize);
         let mut rows: Vec<Option<RowScore>> = vec![None; count];
         for request in &history.requests {

@@ -190,7 +190,8 @@ impl Probe {
         let is_read = |seen: &Seen| has_weights(seen) && !seen.logs("_Mapped");
         let mode = of_model("load_mode", &["split_mode"], Usual::Integer(|mode| mode.abs_diff(0) == 1), Integer(0));
         let names_mode = |seen: &Seen| is_read(seen) && seen.logs("load_mode");
-        if !is_read(loaded) && !(loaded.logs("load_mode") && self.find(mode, load, names_mode)) {
+        let has_mode = !is_read(loaded) && loaded.logs("load_mode") && self.find(mode, load, names_mode);
+        if !is_read(loaded) && !has_mode {
             self.find(of_model("use_mmap", &["kv_overrides"], SET, Flag(false)), load, is_read);
         }
         // The loader names the first of these as the buffer that it would have preferred.
