@@ -67,7 +67,8 @@ fn a_crash_there_is_a_finding_that_names_the_machine_and_not_the_runner() {
 #[test]
 fn a_connection_that_breaks_makes_no_finding() {
     // Three times, the answers stop in the middle of a message.
-    let sandbox = with_runner(r#"echo >>starts; (($(wc -l <starts) < 4)) || exec "$@"; "$@" | stdbuf -o0 head -c 60000"#);
+    let sandbox =
+        with_runner(r#"echo >>starts; (($(wc -l <starts) < 4)) || exec "$@"; "$@" | stdbuf -o0 head -c 60000"#);
     let search = "--family llama --type f32 --max-tokens 24 --runs 120 --seed 1 -j 1 --json";
     let result = sandbox.run(&format!("fuzz --runner-b ./far {search}")).exits(0).json();
     assert!(result["comparisons"].as_u64().unwrap() >= 110, "{result}");

@@ -102,12 +102,15 @@ pub fn effective(run: &Run, model: &ModelFacts) -> Knobs {
 pub struct Backends {
     pub gpu: bool,
     pub blas: bool,
+    /// Those of a fork, which need not sum in one order whatever the threads and the other tokens.
+    pub own_kernels: bool,
 }
 
 /// What a derived relation expects of this case.
 pub fn expectation(case: &Case, model: &ModelFacts, backends: Backends) -> Expect {
     let uses_device = backends.gpu && !case.a.side.knobs.is(Knob::Devices, "none");
     match case.relation {
+        Relation::Threads | Relation::Future | Relation::Neighbour if backends.own_kernels => Expect::Close,
         // Each expert's kernel is picked by how many of the ubatch's tokens went to it, later ones included.
         Relation::Future | Relation::Neighbour if model.experts > 0 && (uses_device || model.coarsest_bits <= 8) => {
             Expect::Close

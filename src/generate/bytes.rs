@@ -38,7 +38,7 @@ impl Testbed {
             routes: true,
             tracing: true,
             server: true,
-            blas: false,
+            backends: crate::case::rules::Backends { gpu: true, blas: false, own_kernels: false },
             two_builds: false,
             cores: 2,
         }

@@ -22,7 +22,7 @@ pub struct Testbed {
     pub tracing: bool,
     /// Whether both have a llama-server.
     pub server: bool,
-    pub blas: bool,
+    pub backends: rules::Backends,
     pub two_builds: bool,
     pub cores: u32,
 }
@@ -40,7 +40,7 @@ impl Testbed {
             routes: a.routes && b.routes,
             tracing: a.tracing && b.tracing,
             server,
-            blas: a.backends().blas,
+            backends: a.backends(),
             two_builds: !builds[0].is_same(&builds[1]),
             cores,
         }
@@ -176,7 +176,7 @@ impl Space {
     }
 
     pub fn expectation(&self, case: &Case, facts: &ModelFacts) -> Expect {
-        rules::expectation(case, facts, rules::Backends { gpu: self.has_device(), blas: self.testbed.blas })
+        rules::expectation(case, facts, rules::Backends { gpu: self.has_device(), ..self.testbed.backends })
     }
 
     pub fn is_free(&self, knob: Knob) -> bool {

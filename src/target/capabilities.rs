@@ -18,6 +18,7 @@ pub struct Capabilities {
     pub devices: Vec<Device>,
     /// The variants of its CPU backend that this processor runs, from the plainest to the usual one.
     pub cpu_variants: Vec<String>,
+    pub is_older_fork: bool,
     pub max_sequences: u32,
     /// Whether every bit of the logits is seen.
     pub exact_logits: bool,
@@ -51,7 +52,8 @@ impl Capabilities {
     }
 
     pub fn backends(&self) -> rules::Backends {
-        rules::Backends { gpu: self.has_gpu(), blas: self.devices.iter().any(|device| device.backend == "BLAS") }
+        let blas = self.devices.iter().any(|device| device.backend == "BLAS");
+        rules::Backends { gpu: self.has_gpu(), blas, own_kernels: self.is_older_fork }
     }
 
     /// Whether any of the side's work may go to a device.

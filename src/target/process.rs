@@ -14,8 +14,8 @@ use crate::sys::{Child, Ending, crash, interrupt};
 const LOG_LINES: usize = 12;
 const BACKTRACE_FRAMES: usize = 16;
 const LOG_BYTES: u64 = 16 << 10;
-/// With these words a fork turns settings down only when it comes to use them, by an error or by an abort.
-const LATE_REFUSALS: [&str; 2] = ["is not a supported combination", "is not compatible with LoRA"];
+/// With these words a fork turns settings or a model down only when it comes to use them, by an error or by an abort.
+const LATE_REFUSALS: [&str; 3] = ["is not a supported combination", "cannot fix it", "is not compatible with LoRA"];
 
 /// Gives a command the side's variables, and none that would change llama.cpp's settings unseen.
 pub fn set_environment(command: &mut Command, variables: &BTreeMap<String, String>) {

@@ -33,8 +33,8 @@ pub fn array_in_place<'a>(tensor: &'a TensorRef) -> Option<Array<'a>> {
 }
 
 pub fn node<'a>(tensor: &'a TensorRef, inputs: Vec<Array<'a>>, output: Array<'a>, seed: u64) -> Node<'a> {
-    // Other processors sum in F16, or have libraries that do.
-    let is_coarse = !tensor.backend().starts_with("CPU") || !cfg!(target_arch = "x86_64");
+    // Other processors sum in F16, or have libraries that do. A fork rounds in ways of its own.
+    let is_coarse = !tensor.backend().starts_with("CPU") || !cfg!(target_arch = "x86_64") || tensor.is_of_older_fork();
     Node { operation: tensor.operation, inputs, output, parameters: tensor.parameters(), is_coarse, seed }
 }
 

@@ -128,7 +128,7 @@ pub struct Description {
     /// Whether the fields of its tensors were found.
     pub shows_tensors: bool,
     pub has_both_batch_calls: bool,
-    pub has_older_api: bool,
+    pub is_older_fork: bool,
     pub max_sequences: u32,
     pub system: String,
     pub version: String,

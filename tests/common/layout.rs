@@ -16,9 +16,9 @@ const FIELDS: &str = "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_threads n_thre
     tensor_buft_overrides n_gpu_layers split_mode load_mode main_gpu tensor_split progress_callback kv_overrides \
     use_mmap use_extra_bufts no_host";
 
-/// Runs the command, which opens one build, and has a compiler check the layout that it found. Returns the idle fields.
+/// Runs the command, which opens one build, and has a compiler check the layout that it found.
 #[track_caller]
-pub fn assert_layout_is_as_declared(sandbox: &Sandbox, mut command: Command, includes: &[&Path]) -> BTreeSet<String> {
+pub fn layout_as_declared(sandbox: &Sandbox, mut command: Command, includes: &[&Path]) -> Value {
     let cache = sandbox.path("own-cache");
     let _ = fs::remove_dir_all(&cache);
     Outcome::of(command.env("PPLFUZZ_CACHE", &cache)).exits(0);
@@ -38,7 +38,13 @@ pub fn assert_layout_is_as_declared(sandbox: &Sandbox, mut command: Command, inc
     let mut compiler = Command::new("cc");
     compiler.arg("-fsyntax-only").arg(sandbox.path("layout.c"));
     Outcome::of(compiler.args(includes.iter().flat_map(|folder| [Path::new("-I"), folder]))).exits(0);
+    layout
+}
 
+/// The same, and no field that the headers have is missed. Returns the idle ones.
+#[track_caller]
+pub fn assert_layout_is_as_declared(sandbox: &Sandbox, command: Command, includes: &[&Path]) -> BTreeSet<String> {
+    let layout = layout_as_declared(sandbox, command, includes);
     let idle: BTreeSet<String> = serde_json::from_value(layout["idle"].clone()).unwrap();
     let header = fs::read_to_string(includes[0].join("llama.h")).unwrap();
     let is_declared = |field: &&str| header.lines().any(|line| line.contains(&format!(" {field};")));

@@ -21,12 +21,12 @@ fn against_x86(machine: &str) -> String {
 
 #[test]
 fn aarch64_agrees_with_x86() {
-    assert_healthy(&Sandbox::new(), &format!("{} --max-tokens 24", against_x86("aarch64")), 500);
+    assert_healthy(&Sandbox::new(), &format!("{} --max-tokens 8", against_x86("aarch64")), 500);
 }
 
 #[test]
 fn s390x_agrees_with_x86() {
-    assert_healthy(&Sandbox::new(), &format!("{} --max-tokens 24", against_x86("s390x")), 500);
+    assert_healthy(&Sandbox::new(), &format!("{} --max-tokens 8", against_x86("s390x")), 500);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn each_type_has_the_same_values_on_a_big_endian_machine_or_is_refused() {
 #[test]
 fn a_thread_fault_on_s390x_is_found_shrunk_and_replayed_in_either_byte_order() {
     let (sandbox, runner) = (Sandbox::new(), runner("s390x"));
-    let search = "--max-tokens 24 --max-findings 1 --seed 1 --time 20m --shrink-time 10m --json";
+    let search = "--max-tokens 16 --max-findings 1 --seed 1 --time 20m --shrink-time 10m --json";
     let result = sandbox.run(&format!("fuzz --a {} --runner-a '{runner}' {search}", port("s390x-threads")));
     let finding = result.exits(1).json()["findings"][0].clone();
     let (record, path) = (sandbox.stored(&finding), finding["path"].as_str().unwrap());

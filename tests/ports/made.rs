@@ -29,9 +29,9 @@ pub fn assert_healthy(sandbox: &Sandbox, options: &str, least: u64) -> Value {
     let runs = least + least / 10;
     let result = sandbox.run(&format!("fuzz {options} --runs {runs} --seed 1 --known {} --json", known.display()));
     let result = result.exits(0).json();
-    let verdicts = result["verdicts"].as_object().unwrap();
+    let verdicts = result["coverage"]["verdicts"].as_object().unwrap();
     let compared: u64 = ["identical", "rounding"].iter().filter_map(|it| verdicts.get(*it)?.as_u64()).sum();
-    println!("{options}: {}", result["verdicts"]);
+    println!("{options}: {}", result["coverage"]["verdicts"]);
     assert!(compared >= least, "{result}");
     result
 }

@@ -21,8 +21,8 @@ fn install(sandbox: &Sandbox, folder: &str, starts: &[&str]) {
 #[track_caller]
 fn assert_has_full_power(sandbox: &Sandbox, options: &str) {
     let result = assert_healthy(sandbox, &format!("{options} {UNAIDED}"), 100);
-    assert!(result["verdicts"]["identical"].as_u64() > Some(0), "{result}");
-    assert!(result["relations"]["cpu-variant"].as_u64() > Some(0), "{result}");
+    assert!(result["coverage"]["verdicts"]["identical"].as_u64() > Some(0), "{result}");
+    assert!(result["coverage"]["relations"]["cpu-variant"].as_u64() > Some(0), "{result}");
 }
 
 /// As the last stages of llama.cpp's `.devops/cpu.Dockerfile` fill them.

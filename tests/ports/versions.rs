@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use crate::common::Sandbox;
-use crate::common::layout::assert_layout_is_as_declared;
+use crate::common::layout::{assert_layout_is_as_declared, layout_as_declared};
 use crate::common::unpacked::Unpacked;
 use crate::made::{assert_healthy, port};
 
@@ -32,7 +32,7 @@ fn the_newest_has_its_fields_where_its_headers_do_and_is_searched_unaided() {
     assert_layout_is_as_declared(&sandbox, command, &[&prefix(&sandbox).join("include")]);
     let result = assert_healthy(&sandbox, &format!("--a {newest} --max-tokens 48"), 400);
     for relation in ["batch-calls", "cpu-variant", "kernels", "slots"] {
-        assert!(result["relations"][relation].as_u64() > Some(0), "{relation}: {result}");
+        assert!(result["coverage"]["relations"][relation].as_u64() > Some(0), "{relation}: {result}");
     }
 }
 
@@ -71,9 +71,22 @@ fn its_reproducers_compile_without_warnings_and_choose_variants_and_batch_calls(
 fn ik_llama_cpp_has_its_fields_where_its_headers_do_and_is_searched_unaided() {
     let (sandbox, ik) = (Sandbox::new(), port("ik"));
     let model = sandbox.model("llama", "f32");
+    let command = sandbox.command(&format!("perplexity {ik} -m {model} -f prose.txt {SMALL}"));
+    let includes = ["include", "ggml-include"].map(|folder| Path::new(&ik).join(folder));
+    let found = layout_as_declared(&sandbox, command, &[&includes[0], &includes[1]]);
+    for field in ["n_seq_max", "flash_attn", "type_k", "type_v", "cb_eval", "kv_overrides", "yarn_orig_ctx"] {
+        assert!(found["offsets"][field].is_object(), "{field}");
+    }
     let audit = sandbox.run(&format!("audit --a {ik} -m {model} --json -- {SMALL}")).exits(0).json();
     assert!(audit["checked"].as_u64() > Some(50), "{audit}");
     let sides = format!("--a {} --b {ik} --expect close", port("newest"));
     sandbox.run(&format!("compare -m {model} -f prose.txt {sides} -- {SMALL}")).exits(0);
-    assert!(Path::new(&ik).join("libllama.so").exists());
+    // It has bugs of its own, so a finding is no failure here. Those of the plainest model would be ours.
+    let search = sandbox.run(&format!("fuzz --a {ik} --runs 60 --max-tokens 24 --shrink-time 1s --seed 1 --json"));
+    assert!(
+        search.code <= 1 && search.json()["coverage"]["verdicts"]["identical"].as_u64() > Some(20),
+        "{}",
+        search.stderr
+    );
+    assert_healthy(&sandbox, &format!("--a '{ik} -t 1' --family llama --max-tokens 24"), 100);
 }

@@ -10,7 +10,8 @@ static int submit(struct llama_context *context, struct llama_batch batch) {
     struct llama_batch_ext *tokens = llama_batch_ext_init(context);
     for (int i = 0; i < batch.n_tokens; i++) {
         int index = llama_batch_ext_add_token(tokens, batch.seq_id[i][0], batch.token[i]);
-        llama_batch_ext_set_pos(tokens, index, &batch.pos[i]), llama_batch_ext_set_output_logits(tokens, index, batch.logits[i]);
+        llama_batch_ext_set_pos(tokens, index, &batch.pos[i]);
+        llama_batch_ext_set_output_logits(tokens, index, batch.logits[i]);
     }
     int code = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, tokens);
     return llama_batch_ext_free(tokens), code;

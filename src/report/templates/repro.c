@@ -45,7 +45,6 @@ int main(void) {
 {% endif %}
 #include "llama.h"
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations" /* older builds have only these calls */
-
 enum { FAULT = 1, {{ "REFUSED = 3, " if fails }}CANNOT_TELL = 125, MAX_TOKENS = {{ max_tokens }}{{ ", CHUNK = " ~ chunk if decodes }}{{ ", SCORED = CHUNK - 1 - CHUNK / 2" if keeps_logits }}{{ ", TAKES = " ~ needs.takes if needs.takes > 1 }} };
 {% for text in texts %}
 {% if text.leads %}
@@ -93,8 +92,9 @@ static void load_cpu_variant(const char *name) {
     ggml_backend_reg_t best = ggml_backend_reg_by_name("CPU");
     char path[4096];
     Dl_info file;
-    if (!best || !dladdr(best, &file) || !strstr(file.dli_fname, "ggml-cpu-")) stop(CANNOT_TELL, "this build has no CPU variants");
-    snprintf(path, sizeof path, "%.*sggml-cpu-%s.so", (int)(strstr(file.dli_fname, "ggml-cpu-") - file.dli_fname), file.dli_fname, name);
+    const char *own = best && dladdr(best, &file) ? strstr(file.dli_fname, "ggml-cpu-") : NULL;
+    if (!own) stop(CANNOT_TELL, "this build has no CPU variants");
+    snprintf(path, sizeof path, "%.*sggml-cpu-%s.so", (int)(own - file.dli_fname), file.dli_fname, name);
     ggml_backend_unload(best);
     if (!ggml_backend_load(path)) stop(CANNOT_TELL, "one of the CPU variants doesn't load here");
 }

@@ -39,8 +39,11 @@ fn a_fault_is_new_known_or_fixed_by_the_builds_that_have_it() {
     let title = "llama_memory_seq_cp leads to wrong values";
     let listed = |campaign| long(campaign).run().listed();
     assert_eq!(listed(Campaign::new(after_a_copy).against_base(|_| None)), [format!("new: {title}")]);
-    assert_eq!(listed(Campaign::new(after_a_copy).against_base(after_a_copy)), [format!("known: {title}")]);
-    assert_eq!(listed(Campaign::healthy().against_base(after_a_copy)), [format!("fixed: {title}")]);
+    // These aren't shrunk, so their titles may name other steps of the route too.
+    for (status, campaign) in [("known", Campaign::new(after_a_copy)), ("fixed", Campaign::healthy())] {
+        let listed = listed(campaign.against_base(after_a_copy));
+        assert!(matches!(&listed[..], [only] if only.starts_with(&format!("{status}: {title}"))), "{listed:?}");
+    }
     assert!(listed(Campaign::healthy().against_base(|_| None)).is_empty());
 }
 

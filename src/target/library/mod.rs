@@ -69,7 +69,7 @@ impl Library {
         let layout = &launcher.layout;
         match (layout.failed, ESSENTIAL.iter().find(|field| !layout.has_field(field))) {
             // A function that we call wrongly would pass for a bug.
-            (Some(stage), _) if has.has_older_api => {
+            (Some(stage), _) if has.is_older_fork => {
                 return Ok(Err(format!("it has an older API, with which {stage} fails on a small model")));
             }
             (_, Some(field)) if !layout.is_of_broken_build() => {
@@ -91,6 +91,7 @@ impl Library {
             variables,
             other_flags: None,
             devices: has.devices,
+            is_older_fork: has.is_older_fork,
             cpu_variants: has.cpu_variants,
             max_sequences: has.max_sequences,
             exact_logits: true,

@@ -59,6 +59,7 @@ impl Tool {
                 variables: switches::names_in(parts.code()),
                 other_flags: None,
                 devices: Vec::new(),
+                is_older_fork: false,
                 cpu_variants: Vec::new(),
                 max_sequences: MAX_SEQUENCES,
                 exact_logits: false,

@@ -236,7 +236,9 @@ impl Llama for Context {
         };
         match *call {
             ContextCall::Remove { sequence, from } => {
-                return Ok(remove(sequence, from as i32, -1) && self.holds_window(sequence, from));
+                // An older fork reports success, and leaves it to the caller to know that a recurrent state stays.
+                let stays = from > 0 && self.model.is(functions.llama_model_has_recurrent);
+                return Ok(remove(sequence, from as i32, -1) && !stays && self.holds_window(sequence, from));
             }
             ContextCall::Cut { sequence, ref range, end } => {
                 let (from, to) = (range.start as i32, range.end as i32);
@@ -264,12 +266,12 @@ impl Llama for Context {
         Ok(true)
     }
 
-    /// Learned absolute positions are part of the cached values, so no shift can be exact there.
+    /// Learned absolute positions are part of the cached values, so no shift can be exact there. A fork that doesn't
+    /// say whether it can shift is not asked to.
     fn can_shift(&mut self) -> bool {
         let (functions, model) = (self.functions, &self.model);
-        let by_memory = functions.llama_memory_can_shift.map(|it| unsafe { it(self.memory) });
         let has_rope = unsafe { (functions.llama_model_rope_type)(model.handle) } != ROPE_NONE;
-        by_memory.unwrap_or_else(|| model.is(functions.llama_model_supports_ctx_shift))
+        functions.llama_memory_can_shift.is_some_and(|it| unsafe { it(self.memory) })
             && (has_rope || model.is(functions.llama_model_is_recurrent))
     }
 

@@ -209,13 +209,20 @@ functions! {
     older {
         llama_vocab_tokenize: fn(Handle, *const u8, i32, *mut i32, i32, bool, bool) -> i32;
         llama_token_to_piece_vocab: fn(Handle, i32, *mut u8, i32, i32, bool) -> i32;
-        llama_model_supports_ctx_shift: fn(Handle) -> bool;
+        llama_model_has_recurrent: fn(Handle) -> bool;
         llama_set_adapter_lora | llama_lora_adapter_set: fn(Handle, Handle, f32) -> i32;
         llama_clear_adapter_lora | llama_lora_adapter_clear: fn(Handle);
         ggml_internal_get_type_traits: fn(u32) -> Block;
         ggml_backend_reg_get_count: fn() -> usize;
         ggml_backend_reg_get_name: fn(usize) -> Text;
         ggml_backend_reg_get_default_buffer_type: fn(usize) -> Handle;
+    }
+}
+
+impl Functions {
+    /// Whether it left llama.cpp before build 5649. It then has kernels and habits of its own, too.
+    pub fn is_older_fork(&self) -> bool {
+        self.llama_get_memory.is_none()
     }
 }
 

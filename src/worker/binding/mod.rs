@@ -63,7 +63,7 @@ impl Api {
         if functions.llama_decode.is_none() && !batch::has_process(&functions) {
             return Err("it has no function llama_decode".into());
         }
-        if cfg!(unix) && functions.llama_get_memory.is_none() {
+        if cfg!(unix) && functions.is_older_fork() {
             // SAFETY: no other thread has started. An older ggml runs gdb on an abort, for seconds, if it finds one.
             unsafe { std::env::set_var("PATH", "/nonexistent") };
         }
@@ -102,7 +102,7 @@ impl Api {
             teaches: functions.llama_model_init_from_user.is_some(),
             shows_tensors: self.tensors.is_some(),
             has_both_batch_calls: functions.llama_decode.is_some() && batch::has_process(functions),
-            has_older_api: functions.llama_get_memory.is_none(),
+            is_older_fork: functions.is_older_fork(),
             max_sequences: functions.llama_max_parallel_sequences.map_or(USUAL_MAX_SEQUENCES, |it| unsafe { it() })
                 as u32,
             system: text(Some(functions.llama_print_system_info)).unwrap_or_default().into(),

@@ -58,6 +58,10 @@ impl<'a> TensorRef<'a> {
         !self.buffer.is_null() && unsafe { (self.api.functions.ggml_backend_buffer_is_host)(self.buffer) }
     }
 
+    pub fn is_of_older_fork(&self) -> bool {
+        self.api.functions.is_older_fork()
+    }
+
     pub fn address(&self) -> usize {
         self.pointer.addr()
     }
