@@ -44,7 +44,11 @@ impl AimArguments {
             bad_input!("the build {} lacks the type {lacking}; it has {types}", builds[0].name);
         }
         let are_types_named = !self.types.is_empty();
-        let types = if are_types_named { self.types } else { WeightType::ALL.iter().copied().filter(has).collect() };
+        let types = if are_types_named {
+            self.types
+        } else {
+            builds[1].capabilities().types.iter().copied().filter(has).collect()
+        };
         search.aim = Aim { types, are_types_named, shape: self.set.into_iter().collect() };
         let written = search.families.clone();
         match (narrow(search, builds, &self.op, start)?, teacher) {

@@ -151,6 +151,8 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
         .as_deref()
         .map(|name| Build::open_through(builds[0].runner(), name, &sides[0].environment(), &setup))
         .transpose()?;
+    // A build that is met for the first time can take many seconds to open, on an emulator or if it hangs.
+    let ready = Instant::now();
     let is_served = setup.engine == EngineChoice::Server || arguments.vary == [Relation::Server];
     if let Some(lacking) = builds.iter().chain(&base).find(|build| is_served && !build.has_server()) {
         bad_input!("the build {} has no llama-server; build it, or name a build that has one with --a", lacking.name);
@@ -222,19 +224,22 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let teacher = learns.then(|| arguments.keys.teacher(&builds[0], variables)).transpose()?;
     teacher.iter().try_for_each(|teacher| arguments.keys.check(teacher))?;
     let teacher = teacher.filter(|teacher| !teacher.architectures().is_empty());
-    if let (true, Some(teacher)) = (arguments.aim.apply(&mut search, &builds, teacher.as_ref(), start)?, teacher) {
+    if let (true, Some(teacher)) = (arguments.aim.apply(&mut search, &builds, teacher.as_ref(), ready)?, teacher) {
         let base = options.base.as_ref().map(|base| arguments.keys.teacher(base, variables)).transpose()?;
         search.catalog = Some(Catalog::new(teacher, base, &search.families, &mut Random::seed_from_u64(seed)));
     }
 
-    let mut progress =
-        Progress::new(&options, &builds, start, arguments.common.json).of_search(&search, arguments.log.as_deref())?;
+    let mut progress = Progress::new(&options, &builds, start, arguments.common.json).of_search(
+        &search,
+        ready,
+        arguments.log.as_deref(),
+    )?;
     (progress.warnings, progress.summary) = (warnings, arguments.summary);
     progress.remarks.extend(suspects::chosen_routes(&command, &search.space));
     progress.command = suspects.map(Suspects::command);
     progress.remarks.extend(families::cannot_teach(&builds[0]).filter(|_| learns));
     terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
-    let ending = search::fuzz(builds, &search, &options, start, &mut |event| progress.observe(event));
+    let ending = search::fuzz(builds, &search, &options, ready, &mut |event| progress.observe(event));
     progress.finish(ending)
 }
 

@@ -66,6 +66,8 @@ pub struct Progress<'a> {
     builds: Vec<String>,
     search: Option<&'a Search>,
     start: Instant,
+    /// When the builds were open, from which a search's time counts.
+    ready: Instant,
     json: bool,
     /// What a clean result would leave untested.
     pub warnings: Vec<String>,
@@ -93,6 +95,7 @@ impl<'a> Progress<'a> {
             builds,
             search: None,
             start,
+            ready: start,
             json,
             warnings: Vec::new(),
             remarks: Vec::new(),
@@ -108,7 +111,7 @@ impl<'a> Progress<'a> {
     }
 
     /// Lists all that the search could cover, so that the summary shows what it didn't.
-    pub fn of_search(mut self, search: &'a Search, log: Option<&Path>) -> Result<Progress<'a>> {
+    pub fn of_search(mut self, search: &'a Search, ready: Instant, log: Option<&Path>) -> Result<Progress<'a>> {
         let zero = |name: &str| (name.to_owned(), 0);
         self.totals.relations.extend(search.space.relations.iter().map(|relation| zero(relation.name())));
         self.totals.lengths.extend(search.lengths().into_iter().map(|length| zero(length.name())));
@@ -120,7 +123,7 @@ impl<'a> Progress<'a> {
         if let Some(path) = log {
             self.log = Some((path.to_owned(), Ok(BufWriter::new(File::create(path).cannot("write", path)?))));
         }
-        Ok(Progress { search: Some(search), ..self })
+        Ok(Progress { search: Some(search), ready, ..self })
     }
 
     pub fn observe(&mut self, event: Option<Event>) {
@@ -170,7 +173,7 @@ impl<'a> Progress<'a> {
         if let Some(search) = self.search {
             let of = search.runs.map(|runs| format!(" of {runs}")).unwrap_or_default();
             parts.push(format!("{comparisons}{of} comparisons, {:.1}/s", *comparisons as f64 / elapsed.as_secs_f64()));
-            let left = search.time.map(|time| Duration::from_secs(time.saturating_sub(elapsed).as_secs()));
+            let left = search.time.map(|time| Duration::from_secs(time.saturating_sub(self.ready.elapsed()).as_secs()));
             parts.extend(left.map(|left| format!("{} left", humantime::format_duration(left))));
             parts.push(print::counted(findings.len() as u64, "finding"));
         }

@@ -29,7 +29,7 @@ pub struct SideArguments {
     #[arg(long, value_name = "SIDE", allow_hyphen_values = true)]
     #[arg(default_value_if("runner_b", ArgPredicate::IsPresent, ""))]
     pub b: Option<String>,
-    /// How alike --a and --b should be [default: identical, or close on two kinds of machine]
+    /// How alike --a and --b should be; on two kinds of machine, close unless it is given [default: identical]
     #[arg(long, value_enum, requires = "second_side")]
     pub expect: Option<Expect>,
     #[command(flatten)]

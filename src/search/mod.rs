@@ -105,7 +105,7 @@ impl Search {
     }
 }
 
-/// Searches until the time, the runs or the findings are used up. `start` is when the command began.
+/// Searches until the time, the runs or the findings are used up. `start` is when the builds were open.
 pub fn fuzz(
     builds: [Arc<Build>; 2],
     search: &Search,

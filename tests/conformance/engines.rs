@@ -174,7 +174,8 @@ fn kill_9_leaves_no_process_and_no_scratch_file(bench: Bench) {
     parent.wait().unwrap();
     eventually(|| status(child).is_none_or(|fields| fields[0] == "Z").then_some(()));
     let files = walkdir::WalkDir::new(bench.sandbox.path("cache")).into_iter().flatten();
-    let left = files.filter(|entry| entry.file_type().is_file() && entry.path().extension() != Some("so".as_ref()));
+    let left =
+        files.filter(|entry| entry.file_type().is_file() && !entry.path().parent().unwrap().ends_with("layouts"));
     assert_eq!(left.count(), 0);
 }
 

@@ -85,7 +85,8 @@ fn commands_from_public_reports_run_or_get_a_message_that_names_the_cause() {
         if has(&["--rpc"]) {
             outcome.refuses(&["--rpc", "doesn't list it"]);
         } else if has(&["llama serve", "$(nproc)"]) {
-            outcome.refuses(&[if has(&["$("]) { "$(nproc)" } else { "serve" }]);
+            // This build has no `llama`. tests/ports has one that does.
+            outcome.refuses(&[if has(&["$("]) { "$(nproc)" } else { "there is no ./build/bin/llama" }]);
         } else if has(&["-dev ", "--device ", "-sm tensor", "--split-mode tensor"]) {
             outcome.refuses(&["has no device"]);
         } else {

@@ -5,6 +5,10 @@ use std::process::Command;
 use crate::common::{Outcome, Sandbox};
 use crate::made::{assert_healthy, port, release};
 
+/// qemu works out each float in software, so that a long route takes minutes on a model of the usual size.
+const NARROW: &str = "--family llama,llama-moe,qwen3,qwen3moe,gpt-oss,glm4moe --set width=32 --set feed_forward=32 \
+    --set head_size=32 --set kv_heads=1 --set heads_per_kv_head=1";
+
 fn runner(machine: &str) -> String {
     format!("qemu-{machine} -L /usr/{machine}-linux-gnu {}/pplfuzz", release(&format!("{machine}-unknown-linux-gnu")))
 }
@@ -21,12 +25,12 @@ fn against_x86(machine: &str) -> String {
 
 #[test]
 fn aarch64_agrees_with_x86() {
-    assert_healthy(&Sandbox::new(), &format!("{} --max-tokens 8", against_x86("aarch64")), 500);
+    assert_healthy(&Sandbox::new(), &format!("{} {NARROW} --max-tokens 8", against_x86("aarch64")), 500);
 }
 
 #[test]
 fn s390x_agrees_with_x86() {
-    assert_healthy(&Sandbox::new(), &format!("{} --max-tokens 8", against_x86("s390x")), 500);
+    assert_healthy(&Sandbox::new(), &format!("{} {NARROW} --max-tokens 8", against_x86("s390x")), 500);
 }
 
 #[test]
@@ -64,7 +68,7 @@ fn each_type_has_the_same_values_on_a_big_endian_machine_or_is_refused() {
 fn a_thread_fault_on_s390x_is_found_shrunk_and_replayed_in_either_byte_order() {
     let (sandbox, runner) = (Sandbox::new(), runner("s390x"));
     let search = "--max-tokens 16 --max-findings 1 --seed 1 --time 20m --shrink-time 10m --json";
-    let result = sandbox.run(&format!("fuzz --a {} --runner-a '{runner}' {search}", port("s390x-threads")));
+    let result = sandbox.run(&format!("fuzz --a {} --runner-a '{runner}' {NARROW} {search}", port("s390x-threads")));
     let finding = result.exits(1).json()["findings"][0].clone();
     let (record, path) = (sandbox.stored(&finding), finding["path"].as_str().unwrap());
     assert_eq!((&record["fully_shrunk"], &record["hardware"]["architecture"]), (&true.into(), &"s390x".into()));

@@ -85,6 +85,10 @@ impl Connection {
         Ok(connection)
     }
 
+    pub fn is_open(&mut self) -> bool {
+        self.child.is_running()
+    }
+
     fn lost(&mut self, error: io::Error) -> Trouble {
         if let Err(interrupted) = interrupt::check() {
             return interrupted.into();

@@ -134,8 +134,11 @@ impl Remote {
     }
 
     fn connection(&self) -> Result<Connection, Trouble> {
-        if let Some(idle) = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop() {
-            return Ok(idle);
+        // One ends with the thread that made it.
+        while let Some(mut idle) = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop() {
+            if idle.is_open() {
+                return Ok(idle);
+            }
         }
         let mut connection = self.runner.connect(&self.setup)?;
         self.require_same(&open_on(&mut connection, &self.name, &self.environment)?)?;
