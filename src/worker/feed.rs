@@ -35,6 +35,10 @@ pub trait Llama {
     fn can_shift(&mut self) -> bool;
     /// The positions that one sequence needs to overfill the cache, unless the model has fewer.
     fn overfilling_length(&mut self) -> u32;
+    /// Whether a batch needs free cells in one run, which removals may not leave though there are enough.
+    fn needs_adjacent_cells(&self) -> bool {
+        false
+    }
 }
 
 const NO_SLOT: i32 = 1;
@@ -181,7 +185,12 @@ impl Feeder<'_, '_> {
     }
 
     fn decode(&mut self) -> Result<(), Halt> {
-        allowing(0, self.llama.decode(&self.entries))?;
+        match self.llama.decode(&self.entries) {
+            NO_SLOT if self.llama.needs_adjacent_cells() => {
+                return Err(Halt::Unsupported("the cache has too few adjacent free cells".into()));
+            }
+            code => allowing(0, code)?,
+        };
         for &(entry, chunk, position) in &self.scored {
             let Batching { chunk: length, .. } = self.batching;
             let row = chunk * self.batching.scored_per_chunk() as usize + (position - length / 2) as usize;

@@ -62,6 +62,10 @@ impl Llama for Observed<'_> {
         self.context.call(call)
     }
 
+    fn needs_adjacent_cells(&self) -> bool {
+        self.context.needs_adjacent_cells()
+    }
+
     fn can_shift(&mut self) -> bool {
         self.context.can_shift()
     }

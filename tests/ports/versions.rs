@@ -50,8 +50,8 @@ fn its_reproducers_compile_without_warnings_and_choose_variants_and_batch_calls(
     let sandbox = Sandbox::new();
     let (model, prefix) = (sandbox.model("llama", "f32"), prefix(&sandbox));
     let sides = [
-        ("", "-ctk f32", 1),
-        ("", "-ctk f32 --batch-calls process", 125),
+        ("", "-ctk q8_0", 1),
+        ("", "-ctk q8_0 --batch-calls process", 125),
         ("PPLFUZZ_CPU_VARIANT=x64", "PPLFUZZ_CPU_VARIANT=haswell", 125),
     ];
     for (index, (a, b, script_code)) in sides.into_iter().enumerate() {
@@ -81,12 +81,12 @@ fn ik_llama_cpp_has_its_fields_where_its_headers_do_and_is_searched_unaided() {
     assert!(audit["checked"].as_u64() > Some(50), "{audit}");
     let sides = format!("--a {} --b {ik} --expect close", port("newest"));
     sandbox.run(&format!("compare -m {model} -f prose.txt {sides} -- {SMALL}")).exits(0);
-    // It has bugs of its own, so a finding is no failure here. Those of the plainest model would be ours.
+    // It has bugs of its own, so only a search of its best-trodden paths must be clean.
     let search = sandbox.run(&format!("fuzz --a {ik} --runs 60 --max-tokens 24 --shrink-time 1s --seed 1 --json"));
     assert!(
         search.code <= 1 && search.json()["coverage"]["verdicts"]["identical"].as_u64() > Some(20),
         "{}",
         search.stderr
     );
-    assert_healthy(&sandbox, &format!("--a '{ik} -t 1' --family llama --max-tokens 24"), 100);
+    assert_healthy(&sandbox, &format!("--a '{ik} -t 1' --family llama --type f32,f16,q8_0,q4_k --max-tokens 24"), 100);
 }

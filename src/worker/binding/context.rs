@@ -275,6 +275,10 @@ impl Llama for Context {
             && (has_rope || model.is(functions.llama_model_is_recurrent))
     }
 
+    fn needs_adjacent_cells(&self) -> bool {
+        self.functions.is_older_fork()
+    }
+
     /// A table of learned positions ends where training did.
     fn overfilling_length(&mut self) -> u32 {
         let Functions { llama_n_ctx, llama_n_batch, llama_model_n_ctx_train, .. } = self.functions;
