@@ -136,3 +136,11 @@ fn a_model_that_cannot_be_written_whole_leaves_no_file() {
     Outcome::of(Command::new("bash").args(["-c", &script]).current_dir(sandbox.path(""))).refuses(&["cut.gguf"]);
     assert_eq!(std::fs::read_dir(sandbox.path("")).unwrap().count(), 1);
 }
+
+#[test]
+fn a_finding_that_shrinks_to_a_known_one_does_not_end_the_search() {
+    let known = common::repository().join("corpora/regressions");
+    let search = "--family gemma4,glm4moe,llama --vary slots --max-tokens 8 --seed 1 -j 1 --runs 60 --time 10m";
+    let result = Sandbox::new().run(&format!("fuzz {search} --max-findings 1 --known {} --json", known.display()));
+    assert_eq!(result.exits(0).json()["comparisons"], 60);
+}

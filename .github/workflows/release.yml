@@ -25,8 +25,9 @@ jobs:
       - run: scripts/release
       - name: Start the program that this machine can run
         run: |
-          tar -xzf "dist/pplfuzz-$(rustc -vV | sed -n 's/^host: //p').tar.gz"
-          pplfuzz-*/pplfuzz model new llama -o model.gguf
+          name=pplfuzz-$(rustc -vV | sed -n 's/^host: //p')
+          tar -xzf "dist/$name.tar.gz"
+          "$name/pplfuzz" model new llama -o model.gguf
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.machine }}

@@ -125,8 +125,10 @@ impl Failure {
 
 /// An assertion starts with the path that its file had on the machine that built it.
 fn without_source_folder(line: String) -> String {
-    let path = line.split(':').next().filter(|path| path.starts_with('/') && path.len() < line.len());
-    path.and_then(|path| path.rfind('/')).map_or(line.clone(), |slash| line[slash + 1..].to_owned())
+    static FOLDER: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^(?:/[^:]*/|(?:\.\.?|[A-Za-z]:)[/\\](?:[^:]*[/\\])?)([^:/\\]*:)").expect("a valid pattern")
+    });
+    FOLDER.replace(&line, "$1").into_owned()
 }
 
 impl fmt::Display for Stage {
@@ -192,8 +194,10 @@ mod tests {
 
     #[test]
     fn an_assertion_loses_the_path_of_the_machine_that_built_it() {
-        let old = crash("/a/ggml.c:10: GGML_ASSERT(n / 2 > 0) failed");
-        assert_eq!(old.reason(), Some("ggml.c:10: GGML_ASSERT(n / 2 > 0) failed"));
+        for folder in ["/a/", "./src/", "../", r"D:\a\llama.cpp\", "C:/a/"] {
+            let old = crash(&format!("{folder}ggml.c:10: GGML_ASSERT(n / 2 > 0) failed"));
+            assert_eq!(old.reason(), Some("ggml.c:10: GGML_ASSERT(n / 2 > 0) failed"));
+        }
     }
 
     #[test]

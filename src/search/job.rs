@@ -127,6 +127,13 @@ impl<'a> Job<'a> {
         // However short the time, a clean run has tested something.
         while !self.shared.stopped.load(Ordering::Relaxed) && (self.seconds_left() > 0.0 || !compared) {
             interrupt::check()?;
+            if self.shared.bugs().is_full() {
+                // Shrinking may yet show a finding to be a known one, and then there is room to go on.
+                match self.take_up_postponed(Duration::MAX)? {
+                    true => continue,
+                    false => break,
+                }
+            }
             if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
                 return Err(self.last_skip);
             }
@@ -296,9 +303,6 @@ impl<'a> Job<'a> {
                 .push((self.clock.since(start) * SHRINK_OVER_CONFIRM, Postponed::Shrinking(unshrunk.into()))),
             Some(unshrunk) => self.triage(|triage| triage.finish(unshrunk))?,
             None => {}
-        }
-        if self.shared.bugs().is_full() {
-            self.shared.stopped.store(true, Ordering::Relaxed);
         }
         Ok(())
     }

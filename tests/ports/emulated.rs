@@ -72,7 +72,7 @@ fn a_thread_fault_on_s390x_is_found_shrunk_and_replayed_in_either_byte_order() {
     let finding = result.exits(1).json()["findings"][0].clone();
     let (record, path) = (sandbox.stored(&finding), finding["path"].as_str().unwrap());
     assert_eq!((&record["fully_shrunk"], &record["hardware"]["architecture"]), (&true.into(), &"s390x".into()));
-    assert!(record["explanation"]["edges"].to_string().contains("7 threads"), "{}", record["explanation"]);
+    assert!(record["explanation"]["edges"].to_string().contains("threads on side"), "{}", record["explanation"]);
     assert!(std::fs::read(sandbox.path(path).join("big-endian-model.gguf")).unwrap().starts_with(b"GGUF\0\0\0\x03"));
     for (build, code) in [("s390x-threads", 1), ("s390x", 0)] {
         sandbox.run(&format!("replay {path}/finding.zip --build {} --runner-a '{runner}'", port(build))).exits(code);

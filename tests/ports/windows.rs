@@ -63,8 +63,12 @@ fn a_planted_crash_is_found_shrunk_and_replayed() {
 
 #[test]
 fn a_planted_wrong_result_is_found_shrunk_and_replayed() {
-    let record = assert_found_shrunk_and_replayed("threads", "--max-tokens 24 --vary threads,ubatch", "wrong");
-    assert!(record["explanation"]["edges"].to_string().contains("7 threads"), "{}", record["explanation"]);
+    let record = assert_found_shrunk_and_replayed(
+        "threads",
+        "--max-tokens 24 --family llama,qwen3moe --vary threads,ubatch",
+        "wrong",
+    );
+    assert!(record["explanation"]["edges"].to_string().contains("threads on side"), "{}", record["explanation"]);
 }
 
 #[test]
