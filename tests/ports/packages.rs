@@ -80,7 +80,9 @@ fn enter(sandbox: &Sandbox, root: &str, prefix: &str) -> String {
 fn debian_s_packages_work_through_a_runner() {
     let sandbox = Sandbox::new();
     let runner = enter(&sandbox, &cached("debian-sid"), ".");
-    assert_has_full_power(&sandbox, &format!("--a /usr --runner-a '{runner} /opt/pplfuzz'"));
+    // No long routes: Debian's 0.7.0 really crashes on those that turn embeddings on.
+    let relations = "--vary threads,ubatch,kernels,cpu-variant,batch-calls";
+    assert_has_full_power(&sandbox, &format!("--a /usr --runner-a '{runner} /opt/pplfuzz' {relations}"));
 }
 
 #[test]

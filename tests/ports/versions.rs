@@ -55,7 +55,9 @@ fn its_reproducers_compile_without_warnings_and_choose_variants_and_batch_calls(
         ("PPLFUZZ_CPU_VARIANT=x64", "PPLFUZZ_CPU_VARIANT=haswell", 125),
     ];
     for (index, (a, b, script_code)) in sides.into_iter().enumerate() {
-        let given = format!("-m {model} -f prose.txt --a '{a} {}' --b '{b}' --out {index} -- {SMALL}", port("newest"));
+        // Shrinking would drop --batch-calls, which changes nothing on a healthy build.
+        let sides = format!("--a '{a} {}' --b '{b}' --shrink-time 1ms", port("newest"));
+        let given = format!("-m {model} -f prose.txt {sides} --out {index} -- {SMALL}");
         let finding = Unpacked::of(&sandbox, "shrink", &given);
         let program = finding.compile(&prefix, &["-lllama", "-lggml", "-lggml-base", "-ldl"]);
         // ggml looks for its backends beside the program.
@@ -81,12 +83,12 @@ fn ik_llama_cpp_has_its_fields_where_its_headers_do_and_is_searched_unaided() {
     assert!(audit["checked"].as_u64() > Some(50), "{audit}");
     let sides = format!("--a {} --b {ik} --expect close", port("newest"));
     sandbox.run(&format!("compare -m {model} -f prose.txt {sides} -- {SMALL}")).exits(0);
-    // It has bugs of its own, so only a search of its best-trodden paths must be clean.
+    // It has bugs of its own. Each case that shows one must be sound, and so pass on 1.0.0.
     let search = sandbox.run(&format!("fuzz --a {ik} --runs 60 --max-tokens 24 --shrink-time 1s --seed 1 --json"));
-    assert!(
-        search.code <= 1 && search.json()["coverage"]["verdicts"]["identical"].as_u64() > Some(20),
-        "{}",
-        search.stderr
-    );
-    assert_healthy(&sandbox, &format!("--a '{ik} -t 1' --family llama --type f32,f16,q8_0,q4_k --max-tokens 24"), 100);
+    assert!(search.code <= 1, "{}", search.stderr);
+    let result = search.json();
+    assert!(result["coverage"]["verdicts"]["identical"].as_u64() > Some(20), "{result}");
+    for finding in result["findings"].as_array().unwrap() {
+        sandbox.run(&format!("replay {} --build {}", finding["path"].as_str().unwrap(), port("newest"))).exits(0);
+    }
 }
