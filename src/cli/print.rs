@@ -178,8 +178,9 @@ pub fn summary(totals: &Totals, page: &CampaignPage, index: Option<&Path>) -> St
             _ => covered.iter().map(|(name, count)| format!("{name} ({count})")).collect(),
         };
         let missed: Vec<&str> = missed.iter().map(|(name, _)| name.as_str()).collect();
-        let missed = (!missed.is_empty()).then(|| format!("; not covered: {}", missed.join(", ")));
-        lines.push(format!("  {:<14}{}{}", row.title, covered.join(", "), missed.unwrap_or_default()));
+        let missed = (!missed.is_empty()).then(|| format!("not covered: {}", missed.join(", ")));
+        let parts: Vec<String> = (!covered.is_empty()).then(|| covered.join(", ")).into_iter().chain(missed).collect();
+        lines.push(format!("  {:<14}{}", row.title, parts.join("; ")));
     }
     lines.extend(at_most(SHOWN_NOTES, page.notes.iter().map(|note| format!("  {note}")).collect(), "  "));
     lines.extend(page.warnings.iter().map(|warning| format!("warning: {warning}")));
