@@ -112,3 +112,17 @@ fn a_big_endian_model_gives_the_bits_of_the_little_endian_one() {
     sandbox.run("model convert big.gguf -o ./big.gguf").refuses(&["the model itself"]);
     sandbox.run("model new llama --type iq2_xs --set width=256 --byte-order big -o x.gguf").refuses(&["iq2_xs"]);
 }
+
+#[test]
+fn bisect_looks_for_its_builds_there() {
+    let sandbox = with_runner(r#"exec "$@""#);
+    for folder in ["only-here", "there/only-there"] {
+        fs::create_dir(sandbox.path(folder)).unwrap();
+    }
+    let found = sandbox.run(&format!("fuzz {CRASH} --max-findings 1")).exits(1).json();
+    let finding = found["findings"][0]["path"].as_str().unwrap();
+    let bisect = |build: &str| sandbox.run(&format!("bisect {finding} {build} builtin --runner ./far --json"));
+    assert!(bisect("only-here").exits(2).stderr.contains("there is no build only-here"));
+    let tested = bisect("only-there").json()["tested"].clone();
+    assert!(tested.as_array().unwrap().iter().any(|it| it["build"] == "builtin" && it["state"] == "bad"), "{tested}");
+}

@@ -1,6 +1,6 @@
 //! `pplfuzz bisect`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
@@ -14,7 +14,6 @@ use crate::explain::{Bisection, State};
 use crate::result::Finding;
 use crate::result::Verdict;
 use crate::store::printable;
-use crate::sys::host::expand_home;
 use crate::sys::terminal::{note, say};
 use crate::target::{Build, Runner, Setup};
 
@@ -64,8 +63,11 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let setup = arguments.common.setup()?;
     let mut finding = arguments.trust.load(&arguments.finding, arguments.model.as_deref(), &setup)?;
     // A typing mistake should end the command, and not pass for a build that can't run the case.
-    let exists = |name: &str| name == Build::BUILTIN || Path::new(name).exists() || which::which(name).is_ok();
-    if let Some(name) = arguments.builds.iter().find(|name| !exists(&expand_home(name))) {
+    let missing = match &arguments.runner {
+        Some(runner) => runner.first_missing(&arguments.builds, &setup)?,
+        None => Build::first_missing(&arguments.builds),
+    };
+    if let Some(name) = missing {
         bad_input!("there is no build {name}");
     }
     let mut options = BuildOptions::default();

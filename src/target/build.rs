@@ -94,6 +94,12 @@ impl Build {
         }
     }
 
+    /// The first of these names that nothing on this machine has.
+    pub fn first_missing(names: &[String]) -> Option<String> {
+        let exists = |name: &str| name == Build::BUILTIN || Path::new(name).exists() || which::which(name).is_ok();
+        names.iter().find(|name| !exists(&host::expand_home(name))).cloned()
+    }
+
     /// With a runner, `name` is a path on that machine.
     pub fn open_through(
         runner: Option<&Runner>,

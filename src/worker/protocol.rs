@@ -13,7 +13,7 @@ use crate::case::{Batching, Route};
 use crate::result::{Audit, Auditing, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;

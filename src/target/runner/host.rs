@@ -89,6 +89,7 @@ impl Host {
         Ok(Some(match request {
             Request::Start { .. } => return Err(out_of_turn().into()),
             Request::Help { program } => Response::Help(help::text_of(&host::expand_home(&program), &self.setup)?),
+            Request::FirstMissing { builds } => Response::Missing(Build::first_missing(&builds)),
             Request::Open { build, environment } => {
                 let build = Build::open(&host::expand_home(&build), &environment, &self.setup)?;
                 let opened = opened(&build);

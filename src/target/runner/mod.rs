@@ -92,11 +92,24 @@ impl Runner {
         }
     }
 
+    /// On a connection of its own.
+    fn ask(&self, request: &Request, setup: &Setup) -> Result<Response> {
+        self.connect(setup).and_then(|mut it| it.ask(request, None)).map_err(|trouble| self.error(trouble))
+    }
+
     /// Of the program that a pasted command names.
     pub fn help_of(&self, program: &str, setup: &Setup) -> Result<Help> {
-        match self.connect(setup).and_then(|mut it| it.ask(&Request::Help { program: program.into() }, None)) {
-            Ok(Response::Help(text)) => Ok(Help::parse(&text)),
-            answer => Err(self.error(answer.err().unwrap_or_else(garbled))),
+        match self.ask(&Request::Help { program: program.into() }, setup)? {
+            Response::Help(text) => Ok(Help::parse(&text)),
+            _ => Err(self.error(garbled())),
+        }
+    }
+
+    /// The first of these builds that nothing on that machine is named for.
+    pub fn first_missing(&self, builds: &[String], setup: &Setup) -> Result<Option<String>> {
+        match self.ask(&Request::FirstMissing { builds: builds.to_vec() }, setup)? {
+            Response::Missing(name) => Ok(name),
+            _ => Err(self.error(garbled())),
         }
     }
 }

@@ -27,6 +27,9 @@ pub enum Request {
     Help {
         program: String,
     },
+    FirstMissing {
+        builds: Vec<String>,
+    },
     Open {
         build: String,
         environment: BTreeMap<String, String>,
@@ -117,6 +120,7 @@ pub enum Response {
     },
     Done,
     Help(String),
+    Missing(Option<String>),
     Opened(Box<Opened>),
     Described(Json),
     HasModel(bool),
