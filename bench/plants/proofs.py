@@ -3,14 +3,16 @@
 import math
 import os
 import shlex
+import signal
 import subprocess
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
 from ..common import pplfuzz
+from .written import Written
 
-PROBE = Path(__file__).with_name("probe.c")
+PROBE = Path(__file__).with_name("probe")
 # A probe's largest change, over its largest value. The faintest plant is 1%, and the builds round alike.
 PLAIN_CHANGE = 0.005
 
@@ -44,22 +46,32 @@ class Compare:
 
 @dataclass(frozen=True)
 class Probe:
-    """A command of probe.c, for what `compare` can't express. The file of `model`, if any, is its last argument."""
+    """A command of probe/main.c, for what `compare` can't express. The file of `model`, if any, is its last word."""
 
     words: str
-    model: str = ""
+    model: str | Written = ""
+    # The name of the signal that the plant should kill it with.
+    death: str = ""
 
     def change(self, on: Path, off: Path, work: Path) -> Change:
-        command = [str(compiled_probe(off, work)), *self.words.split()]
-        command += [str(generated(self.model, "f32", work))] if self.model else []
-        planted, clean = printed_values(command, on), printed_values(command, off)
+        command = [str(compiled_probe(off, work)), *shlex.split(self.words)]
+        if isinstance(self.model, Written):
+            (work / "written.gguf").write_bytes(self.model.content())
+            command.append(str(work / "written.gguf"))
+        elif self.model:
+            command.append(str(generated(self.model, "f32", work)))
+        clean = printed_values(run(command, off))
         if not clean or not all(map(math.isfinite, clean)):
             raise SystemExit(f"{self} fails with no plant on")
-        if planted == clean:
+        if (ran := run(command, on)).returncode < 0:
+            return Change.PLAIN if signal.Signals(-ran.returncode).name == self.death else Change.OTHER
+        if (planted := printed_values(ran)) == clean:
             return Change.NONE
         limit = PLAIN_CHANGE * max(map(abs, clean))
-        is_faint = all(abs(ours - theirs) <= limit for ours, theirs in zip(planted, clean, strict=True))
-        return Change.OTHER if is_faint else Change.PLAIN
+        is_faint = len(planted) == len(clean) and all(
+            abs(ours - theirs) <= limit for ours, theirs in zip(planted, clean, strict=True)
+        )
+        return Change.OTHER if is_faint or self.death else Change.PLAIN
 
 
 Case = Compare | Probe
@@ -78,13 +90,16 @@ def compiled_probe(prefix: Path, work: Path) -> Path:
     program = work / "probe"
     if not program.exists():
         libraries = [f"-L{prefix / 'lib'}", "-lllama", "-lggml", "-lggml-cpu", "-lggml-base"]
-        subprocess.run(["cc", PROBE, f"-I{prefix / 'include'}", *libraries, "-o", program], check=True)
+        subprocess.run(["cc", *PROBE.glob("*.c"), f"-I{prefix / 'include'}", *libraries, "-o", program], check=True)
     return program
 
 
-def printed_values(command: list[str], prefix: Path) -> list[float]:
-    environment = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib"), "OMP_WAIT_POLICY": "passive"}
-    ran = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+def run(command: list[str], prefix: Path) -> subprocess.CompletedProcess[str]:
+    settings = {"LD_LIBRARY_PATH": str(prefix / "lib"), "OMP_WAIT_POLICY": "passive", "GGML_NO_BACKTRACE": "1"}
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
+
+
+def printed_values(ran: subprocess.CompletedProcess[str]) -> list[float]:
     if ran.returncode:
-        raise SystemExit(f"exit code {ran.returncode} from {shlex.join(command)} on {prefix}")
+        raise SystemExit(f"{ran.stderr}exit code {ran.returncode} from {shlex.join(ran.args)}")
     return [float(word) for word in ran.stdout.split()]
