@@ -24,7 +24,9 @@ def main() -> int:
     command = commands.add_parser("recall", help="how many bugs are found again, once planted in the built-in source")
     choice = command.add_mutually_exclusive_group()
     choice.add_argument("--only", nargs="+", help="names of plants; dot-TYPE takes any weight type")
-    choice.add_argument("--made-up", action="store_true", help="the made-up kernel faults, and not the real bugs")
+    meaning = "known: real bugs that shaped the search; first, second: real bugs chosen blind; made-up: kernel faults"
+    choice.add_argument("--set", choices=recall.SETS, default="known", help=meaning)
+    choice.add_argument("--made-up", dest="set", action="store_const", const="made-up", help="as --set made-up")
     command.add_argument("--seeds", type=int, help="1, or 5 for a made-up fault; 0 only proves the plants live")
     command.add_argument("--limit", type=int, help="seconds of search in a run: 300, or 120 for a made-up fault")
     command.add_argument("--parallel", type=int, default=1, help="searches at once")

@@ -9,19 +9,21 @@ from pathlib import Path
 from .bugs import Times, hits, summary
 from .common import Word, heading, row, start
 from .hunt import Bug, hunt
-from .plants import made_up, real
+from .plants import made_up, real, unseen_first, unseen_second
 from .plants.plant import Plant
 from .plants.prefix import compiled, switched_on
 from .plants.proofs import Change
 
 # The source's own bugs are findings too, and must not end a search early.
 MAX_FINDINGS = 1000
+SETS = {"known": real.PLANTS, "first": unseen_first.PLANTS, "second": unseen_second.PLANTS, "made-up": made_up.PLANTS}
+DECLARED = {plant.name: plant for plants in SETS.values() for plant in plants}
 
 
 @dataclass(frozen=True)
 class Options:
     only: list[str] | None
-    made_up: bool
+    set: str
     seeds: int | None
     limit: int | None
     parallel: int
@@ -40,20 +42,22 @@ class Table:
 
 
 def named(name: str) -> Plant:
-    declared = {plant.name: plant for plant in real.PLANTS + made_up.PLANTS}
-    if name in declared:
-        return declared[name]
+    if name in DECLARED:
+        return DECLARED[name]
     if name.startswith("dot-"):
         return made_up.dot(name.removeprefix("dot-"))
-    raise SystemExit(f"no plant is named {name}; there are {', '.join(declared)}, and dot-TYPE for any weight type")
+    # The second set is held back, and its names would give it away.
+    names = ", ".join(plant.name for plant in DECLARED.values() if plant not in SETS["second"])
+    raise SystemExit(f"no plant is named {name}; there are {names}, the second set's, and dot-TYPE for any weight type")
 
 
 def chosen(options: Options) -> list[Table]:
     names = dict.fromkeys(name.lower() for name in options.only or [])
-    plants = list(map(named, names)) or (made_up.PLANTS if options.made_up else real.PLANTS)
+    plants = list(map(named, names)) or SETS[options.set]
+    bugs = SETS["known"] + SETS["first"] + SETS["second"]
     tables = []
     for title, is_real, seeds, limit, required in [("Bug", True, 1, 300, 0), ("Made-up fault", False, 5, 120, 0.8)]:
-        if its_plants := [plant for plant in plants if (plant in real.PLANTS) == is_real]:
+        if its_plants := [plant for plant in plants if (plant in bugs) == is_real]:
             its_seeds = seeds if options.seeds is None else options.seeds
             tables.append(Table(title, its_plants, its_seeds, options.limit or limit, required))
     return tables
@@ -110,7 +114,7 @@ def hunt_all(tables: list[Table], bugs: dict[str, Bug], options: Options) -> dic
 def measure(options: Options) -> int:
     tables = chosen(options)
     plants = [plant for table in tables for plant in table.plants]
-    edits = [edit for plant in real.PLANTS + made_up.PLANTS for edit in plant.edits]
+    edits = [edit for plant in DECLARED.values() for edit in plant.edits]
     off = (options.build or compiled(edits)).resolve()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
