@@ -11,12 +11,30 @@ const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
 const INDEXER_WIDTH: f64 = 2048.0;
 const SECONDS_PER_PROBABILITY: f64 = 5e-6;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
-pub const DEVICE_SPEEDUP: f64 = 50.0;
-const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 1.5e-4;
+const DEVICE_SECONDS_PER_CONTEXT: f64 = 1e-2;
+const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 3e-4;
+/// The CPU writes each pass's mask, and scores the logits.
+const SECONDS_PER_MASKED_CELL: f64 = 1e-9;
+const SECONDS_PER_LOGIT: f64 = 5e-9;
+/// An audit waits for a device at each node, and fetches its inputs and its output.
+const AUDIT_SECONDS_PER_LAYER_PASS: f64 = 6e-3;
+const AUDIT_SECONDS_PER_VALUE: f64 = 1e-8;
+/// The nodes of a layer hold about this many times its width.
+const WIDTHS_A_LAYER: f64 = 24.0;
+/// To make a model, load it and sum its weights up.
+const SECONDS_PER_PARAMETER: f64 = 8e-9;
+
+struct Work {
+    tokens: f64,
+    /// That each token attends to.
+    cells: f64,
+    multiplies: f64,
+    layer_passes: f64,
+}
 
 /// For the run itself, without its prelude.
 pub fn seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
-    let (multiplies, layer_passes) = work(run, model, chunks);
+    let Work { multiplies, layer_passes, .. } = work(run, model, chunks);
     let threads = f64::from(run.side.knobs.threads().max(run.side.knobs.batch_threads()) - 1);
     let per_layer_pass = SECONDS_PER_LAYER_PASS + threads * SECONDS_PER_THREAD_LAYER_PASS;
     SECONDS_PER_CONTEXT + multiplies * SECONDS_PER_MULTIPLY + layer_passes * per_layer_pass + answering(run, model)
@@ -29,28 +47,51 @@ fn answering(run: &Run, model: &ModelFacts) -> f64 {
     rows.flatten().count() as f64 * f64::from(model.vocabulary) * SECONDS_PER_PROBABILITY
 }
 
-/// The same for a build with a device, which pays mostly by the pass unless it leaves attention to the CPU.
-pub fn seconds_with_device(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
+/// The same for a build with a device that multiplies `speedup` times as fast as a core. It pays mostly by the pass.
+pub fn seconds_with_device(run: &Run, model: &ModelFacts, chunks: usize, speedup: f64) -> f64 {
+    let Work { tokens, cells, multiplies, layer_passes } = work(run, model, chunks);
+    let computing = if needs_cpu(run, model) {
+        seconds(run, model, chunks)
+    } else {
+        let on_cpu = cells * SECONDS_PER_MASKED_CELL + f64::from(model.vocabulary) * SECONDS_PER_LOGIT;
+        multiplies * SECONDS_PER_MULTIPLY / speedup + tokens * on_cpu
+    };
+    DEVICE_SECONDS_PER_CONTEXT + computing + layer_passes * DEVICE_SECONDS_PER_LAYER_PASS
+}
+
+/// What a core would need for the multiplications that the run leaves to a device.
+pub fn offloaded_seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
+    if needs_cpu(run, model) { 0.0 } else { work(run, model, chunks).multiplies * SECONDS_PER_MULTIPLY }
+}
+
+/// What it adds to a run on a device to audit it. That arithmetic is the CPU's.
+pub fn device_audit_seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64 {
+    let Work { tokens, cells, layer_passes, .. } = work(run, model, chunks);
+    let scores = if run.side.knobs.is(Knob::FlashAttention, "on") { 0.0 } else { 2.0 * f64::from(model.heads) * cells };
+    let values = tokens * f64::from(model.layers) * (WIDTHS_A_LAYER * f64::from(model.width) + scores);
+    values * AUDIT_SECONDS_PER_VALUE + layer_passes * AUDIT_SECONDS_PER_LAYER_PASS
+}
+
+/// Beside a device's speed, this is most of what a large model's only case costs.
+pub fn first_use_seconds(model: &ModelFacts) -> f64 {
+    model.parameters as f64 * SECONDS_PER_PARAMETER
+}
+
+/// Whether a build with a device leaves much of the run to the CPU.
+fn needs_cpu(run: &Run, model: &ModelFacts) -> bool {
     let knobs = &run.side.knobs;
     // Backends compile flash attention for the usual heads and caches only.
     let is_usual = [model.head_size_k, model.head_size_v].iter().all(|size| size.is_multiple_of(64))
         && knobs.get(Knob::CacheK) == knobs.get(Knob::CacheV)
         && matches!(knobs.get(Knob::CacheK), Some("f16" | "f32" | "bf16" | "q8_0" | "q4_0"));
-    let needs_cpu = knobs.is(Knob::Devices, "none")
+    knobs.is(Knob::Devices, "none")
         || knobs.is(Knob::NoCacheOffload, "on")
         || knobs.count(Knob::GpuLayers).is_some_and(|layers| layers <= model.layers)
-        || (model.has_attention && !is_usual && !knobs.is(Knob::FlashAttention, "off"));
-    let (multiplies, layer_passes) = work(run, model, chunks);
-    let computing = if needs_cpu {
-        seconds(run, model, chunks)
-    } else {
-        SECONDS_PER_CONTEXT + multiplies * SECONDS_PER_MULTIPLY / DEVICE_SPEEDUP
-    };
-    computing + layer_passes * DEVICE_SECONDS_PER_LAYER_PASS
+        || [Knob::OverrideTensor, Knob::CpuExperts, Knob::CpuExpertLayers].into_iter().any(|knob| knobs.is_set(knob))
+        || (model.has_attention && !is_usual && !knobs.is(Knob::FlashAttention, "off"))
 }
 
-/// Multiplications, and passes through a layer.
-fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
+fn work(run: &Run, model: &ModelFacts, chunks: usize) -> Work {
     let (knobs, batching) = (&run.side.knobs, run.batching());
     // Drafts are decoded too, and attention may span them.
     let (mut calls, mut decoded) = (0, 0);
@@ -80,7 +121,8 @@ fn work(run: &Run, model: &ModelFacts, chunks: usize) -> (f64, f64) {
     // Such attention goes row by row, and not in tiles.
     let is_untiled = rules::is_quantized_cache(knobs, Knob::CacheK) || batching.ubatch.min(usual_call) < 32;
     let attention = f64::from(model.layers) * cells * heads_width * if is_untiled { 2.0 } else { 1.0 };
-    (tokens * (model.active_parameters as f64 + attention), passes * f64::from(model.layers))
+    let multiplies = tokens * (model.active_parameters as f64 + attention);
+    Work { tokens, cells, multiplies, layer_passes: passes * f64::from(model.layers) }
 }
 
 /// The largest buffers of a pass: the mask, and without flash attention the scores.
@@ -112,10 +154,10 @@ mod tests {
         let share_of_cpu_time = |flags: &str| {
             let side = Side::parse(&format!("-c 8192 -b 8192 -t 1 {flags}")).unwrap().side;
             let run = Run::new(Model::Generated(recipe.clone()), side, Text::default());
-            seconds_with_device(&run, &recipe.facts(), 1) / seconds(&run, &recipe.facts(), 1)
+            seconds_with_device(&run, &recipe.facts(), 1, 50.0) / seconds(&run, &recipe.facts(), 1)
         };
         assert!(share_of_cpu_time("-fa off -ngl 99") < 0.1);
-        for flags in ["-fa on", "-fa off -dev none", "-fa off -nkvo", "-fa off -ngl 1"] {
+        for flags in ["-fa on", "-fa off -dev none", "-fa off -nkvo", "-fa off -ngl 1", "-fa off -ot attn=CPU"] {
             assert!(share_of_cpu_time(flags) >= 1.0, "{flags}");
         }
     }

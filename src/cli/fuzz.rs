@@ -199,7 +199,9 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let jobs = arguments.jobs.unwrap_or_else(|| search::default_jobs(&builds, &sides, facts.as_ref(), max_tokens));
     // Mutating kept cases finds bugs no sooner than fresh draws do, so it is left to those who bring a corpus to build on.
     let is_used = |part: &Guidance| !arguments.without.contains(part) && (*part != Guidance::Pool || corpus.is_some());
-    let memory = builds[0].available_memory().min(builds[1].available_memory());
+    let on_devices = builds.iter().filter_map(|build| build.capabilities().free_device_bytes());
+    let memory = on_devices.fold(builds[0].available_memory().min(builds[1].available_memory()), u64::min);
+    space.testbed.jobs = jobs;
     let mut search = Search {
         families,
         catalog: None,
@@ -239,6 +241,9 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     progress.command = suspects.map(Suspects::command);
     progress.remarks.extend(families::cannot_teach(&builds[0]).filter(|_| learns));
     terminal::log(&format!("seed {seed}, {} job{}\n", search.jobs, if search.jobs == 1 { "" } else { "s" }));
+    if search.space.testbed.compiles_shaders {
+        progress.watch_shaders(&setup.cache);
+    }
     let ending = search::fuzz(builds, &search, &options, ready, &mut |event| progress.observe(event));
     progress.finish(ending)
 }

@@ -5,6 +5,7 @@ mod aim;
 mod audit;
 mod bisect;
 mod compare;
+mod compiling;
 mod corpus;
 mod downloads;
 mod families;

@@ -11,6 +11,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::advice::Advice;
+use super::compiling::Compiling;
 use super::print;
 use crate::case::{ParsedSide, Relation, Side};
 use crate::error::{Error, Exit, IoContext, Result};
@@ -78,6 +79,7 @@ pub struct Progress<'a> {
     /// Where the Markdown goes.
     pub summary: Option<PathBuf>,
     totals: Totals,
+    compiling: Option<Compiling>,
     status: StatusLine,
     last_shown: Instant,
     first_comparison: Option<Duration>,
@@ -102,6 +104,7 @@ impl<'a> Progress<'a> {
             command: None,
             summary: None,
             totals,
+            compiling: None,
             status,
             last_shown: start,
             first_comparison: None,
@@ -126,7 +129,12 @@ impl<'a> Progress<'a> {
         Ok(Progress { search: Some(search), ready, ..self })
     }
 
+    pub fn watch_shaders(&mut self, cache: &Path) {
+        self.compiling = Some(Compiling::watch(cache));
+    }
+
     pub fn observe(&mut self, event: Option<Event>) {
+        self.compiling.iter_mut().for_each(Compiling::look_if_due);
         match &event {
             Some(Event::Compared(record)) => {
                 self.first_comparison.get_or_insert(self.start.elapsed());
@@ -177,6 +185,7 @@ impl<'a> Progress<'a> {
             parts.extend(left.map(|left| format!("{} left", humantime::format_duration(left))));
             parts.push(print::counted(findings.len() as u64, "finding"));
         }
+        parts.extend(self.compiling.iter().filter(|it| it.is_going_on).map(|_| "compiling shaders".into()));
         parts.extend(busy.values().cloned());
         parts.join(" | ")
     }
@@ -242,7 +251,14 @@ impl<'a> Progress<'a> {
         notes.extend(
             skipped.iter().map(|(reason, count)| format!("{} not compared: {reason}", print::counted(*count, "case"))),
         );
-        let Totals { checked_nodes, unchecked_nodes, .. } = &self.totals;
+        let Totals { checked_nodes, unchecked_nodes, races, raced_chunks, .. } = &self.totals;
+        notes.extend(self.compiling.as_ref().and_then(Compiling::remark));
+        notes.extend((races.runs > 0).then(|| {
+            format!(
+                "{} of {} cases that press for races showed a fault, over {raced_chunks} chunks",
+                races.hits, races.runs
+            )
+        }));
         notes.extend(
             (*checked_nodes > 0)
                 .then(|| format!("{checked_nodes} graph nodes audited, and {unchecked_nodes} that couldn't be")),
@@ -367,12 +383,14 @@ impl<'a> Progress<'a> {
                 "verdicts": totals.verdicts, "relations": totals.relations, "families": totals.families,
                 "weights": totals.weights, "chunk_tokens": totals.lengths, "stretches": totals.stretches,
                 "nodes": { "checked": totals.checked_nodes, "unchecked": totals.unchecked_nodes },
+                "races": { "cases": totals.races.runs, "hits": totals.races.hits, "chunks": totals.raced_chunks },
             },
             "timing": {
                 "first_comparison": self.first_comparison.map(|time| time.as_secs_f64()),
                 "first_minimal": self.first_minimal.map(|time| time.as_secs_f64()),
                 "decoding_for_findings": totals.decoding_for_findings.as_secs_f64(),
                 "learning": totals.learning.as_secs_f64(),
+                "compiling_shaders": self.compiling.as_ref().map(|it| it.time.as_secs_f64()),
                 "workers": crate::target::profile::seconds(),
                 "searching": totals.searching.as_secs_f64(), "decoding": totals.decoding.as_secs_f64(),
             },

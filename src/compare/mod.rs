@@ -118,6 +118,11 @@ impl Harness {
         self.recent = Default::default();
     }
 
+    /// Lets side B's worker start while side A's does.
+    pub fn expect(&mut self, case: &Case) {
+        self.engines[Which::B as usize].expect(&case.b);
+    }
+
     pub fn set_timeout(&mut self, timeout: Timeout) {
         self.engines.iter_mut().for_each(|engine| engine.set_timeout(timeout));
     }
@@ -204,6 +209,7 @@ impl Harness {
         keep: &KeptRows,
         failed_a: Option<Failure>,
     ) -> Result<[Result<Kept, Failure>; 2]> {
+        self.expect(case);
         let fresh_context = mode != Mode::ReuseContext || case.relation == Relation::History;
         let options = RunOptions { fresh_context, keep: keep.clone(), auditing: None };
         let auditing = (case.relation == Relation::Kernels).then_some(Auditing::Nodes);

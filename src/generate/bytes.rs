@@ -39,8 +39,10 @@ impl Testbed {
             tracing: true,
             server: true,
             backends: crate::case::rules::Backends { gpu: true, blas: false, own_kernels: false },
+            compiles_shaders: false,
             two_builds: false,
             cores: 2,
+            jobs: 1,
         }
     }
 }

@@ -197,8 +197,8 @@ fn threads(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut i
     let cores = space.testbed.cores;
     let has_long_passes = wanted.length >= Length::Medium && knobs.batching().ubatch >= LONG_PASS_TOKENS;
     let usual = match super::is_small(wanted.facts) {
-        // A device has one job, so cores are free for the reference on the CPU, and for what the device lacks kernels for.
-        true if space.has_device() && has_long_passes => cores.min(MAX_HELPING_THREADS),
+        // A device has few jobs, so cores are free for the reference on the CPU, and for what the device lacks kernels for.
+        true if space.has_device() && has_long_passes => (cores / space.testbed.jobs).clamp(1, MAX_HELPING_THREADS),
         true => 1,
         false => cores,
     };

@@ -18,7 +18,7 @@ pub use bytes::arbitrary_case;
 pub use numbers::Length;
 pub use relations::add_texts;
 pub use space::{Space, Testbed};
-pub use stretch::Stretch;
+pub use stretch::{Stretch, racing_relations};
 pub use text::{SEEDS, Texts};
 
 use crate::case::{Case, Knobs, Model, Relation, Run, Text, rules};

@@ -23,8 +23,11 @@ pub struct Testbed {
     /// Whether both have a llama-server.
     pub server: bool,
     pub backends: rules::Backends,
+    pub compiles_shaders: bool,
     pub two_builds: bool,
     pub cores: u32,
+    /// Those that share the cores.
+    pub jobs: u32,
 }
 
 impl Testbed {
@@ -41,8 +44,10 @@ impl Testbed {
             tracing: a.tracing && b.tracing,
             server,
             backends: a.backends(),
+            compiles_shaders: a.compiles_shaders(),
             two_builds: !builds[0].is_same(&builds[1]),
             cores,
+            jobs: 1,
         }
     }
 }

@@ -3,7 +3,7 @@
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::{Constraints, Space, numbers};
+use super::{Constraints, Space, knobs, numbers};
 use crate::case::{Knob, Knobs, Model, Relation, Together};
 
 /// Counts and offsets overflow at this power of two, and at the next ones.
@@ -22,13 +22,15 @@ pub enum Stretch {
     Far,
     /// Two llama-servers, which take long to start.
     Server,
+    /// Hundreds of short chunks, each of several ubatches that pass between backends without waiting for each other.
+    Races,
 }
 
 impl Stretch {
-    pub const ALL: [Stretch; 4] = [Stretch::Large, Stretch::Threads, Stretch::Far, Stretch::Server];
+    pub const ALL: [Stretch; 5] = [Stretch::Large, Stretch::Threads, Stretch::Far, Stretch::Server, Stretch::Races];
 
     pub fn name(self) -> &'static str {
-        ["large", "many threads", "far", "server"][self as usize]
+        ["large", "many threads", "far", "server", "races"][self as usize]
     }
 
     pub fn is_possible(self, space: &Space, generates_models: bool) -> bool {
@@ -36,8 +38,36 @@ impl Stretch {
             _ if space.is_all_served() => false,
             Stretch::Server => space.relations.contains(&Relation::Server),
             Stretch::Large => generates_models && space.max_chunk >= REAL_UBATCHES[0],
+            Stretch::Races => {
+                let is_batching_free = [Knob::Chunk, Knob::Batch, Knob::Chunks].iter().all(|it| space.is_free(*it));
+                space.has_device() && is_batching_free && !racing_relations(space).is_empty()
+            }
             Stretch::Threads => space.is_free(Knob::Threads),
             Stretch::Far => space.far_tokens > FIRST_LIMIT && space.is_free(Knob::Chunk) && space.is_free(Knob::Batch),
+        }
+    }
+}
+
+/// Those on offer in which a race shows: by chance on either side, or because one side waits more than the other.
+pub fn racing_relations(space: &Space) -> Vec<Relation> {
+    use Relation::{Given, Offload, Override, Repeat, Split, Sync};
+    [Given, Repeat, Sync, Offload, Override, Split].into_iter().filter(|it| space.relations.contains(it)).collect()
+}
+
+/// Each chunk has a text of its own, since what a lost race leaves behind is the last chunk's values.
+fn race(space: &Space, wanted: Constraints, knobs: &mut Knobs, random: &mut impl Rng) {
+    let ubatch = if random.random_bool(0.5) { 1 } else { numbers::boundary(2, 64, random) };
+    let chunk = (ubatch * random.random_range(2..=6)).clamp(4, space.max_chunk.max(4));
+    knobs.set(Knob::Chunk, chunk);
+    knobs.set(Knob::Batch, chunk);
+    knobs.set(Knob::Ubatch, ubatch);
+    knobs.set(Knob::Chunks, numbers::spread(16, 512, random).min(space.max_tokens / chunk).max(1));
+    // The other relations spread side B themselves.
+    if wanted.relation.knobs().iter().all(|knob| *knob == Knob::Batch) {
+        match random.random_range(0..4u32) {
+            0 => knobs::move_tensors(space, wanted, knobs, random),
+            1 => knobs::split(space, knobs, random),
+            _ => knobs::offload(space, wanted, knobs, random),
         }
     }
 }
@@ -53,6 +83,7 @@ pub fn apply(stretch: Stretch, space: &Space, wanted: Constraints, knobs: &mut K
     let real_ubatch = REAL_UBATCHES.choose(random).copied().unwrap_or_default();
     let (chunk, sequences, ubatch) = match stretch {
         Stretch::Server => return,
+        Stretch::Races => return race(space, wanted, knobs, random),
         Stretch::Large => {
             // Threads share out tiles only where there are several.
             if wanted.relation == Relation::Kernels && random.random_ratio(1, 3) {

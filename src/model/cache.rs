@@ -10,6 +10,7 @@ use super::{ByteOrder, Header, ModelError, Recipe};
 
 /// A model that was asked for this recently may be about to be loaded.
 const IN_USE: Duration = Duration::from_secs(60);
+const AWAITED: Duration = Duration::from_secs(5);
 /// How stale a file's time of use may get, which spares most hits a write.
 const USE_PRECISION: Duration = Duration::from_secs(2);
 /// Models in use are evicted only when the folder is this many times over its bounds.
@@ -131,7 +132,10 @@ impl ModelCache {
             let factor = if idle < IN_USE { HARD_FACTOR } else { 1 };
             let kept = Load { bytes: load.bytes + bytes, files: load.files + 1 };
             let being_written = idle < IN_USE && path.extension().is_some_and(|extension| extension == "part");
+            // Many jobs with large models can pass the hard bound before a worker has opened the newest.
+            let is_awaited = idle < AWAITED && kept.files.div_ceil(factor) <= self.bound.files;
             if being_written
+                || is_awaited
                 || kept.bytes / factor <= self.bound.bytes && kept.files.div_ceil(factor) <= self.bound.files
             {
                 load = kept;

@@ -165,6 +165,24 @@ impl Family {
         self.shapes(plain, pinned, real_values, rng).find(|recipe| is_real(recipe) && fits(recipe.facts()))
     }
 
+    /// For cases of every length on a device, where width costs little up to so many parameters for each token.
+    pub fn draw_for_device(
+        &self,
+        weights: WeightType,
+        pinned: &Shape,
+        most: u64,
+        rng: &mut impl Rng,
+    ) -> Option<Recipe> {
+        match rng.random_range(0..4u32) {
+            0 if most > LARGE => {
+                self.draw_real(weights, pinned, most, rng).or_else(|| self.draw_shallow(weights, pinned, rng))
+            }
+            1 if most > LARGE => self.draw_shallow(weights, pinned, rng),
+            2 => self.draw_for_length(weights, pinned, rng),
+            _ => self.draw_small(weights, pinned, rng),
+        }
+    }
+
     fn draw_all_but_shape(&self, weights: WeightType, rng: &mut impl Rng) -> Recipe {
         let mut recipe = self.recipe(weights, rng.random_range(0..SEEDS));
         recipe.pre_tokenizer = draw_pre_tokenizer(self, rng);

@@ -45,6 +45,7 @@ pub struct RowDifference {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub struct Difference {
     /// Positions compared, those among them where a bit differs, and those that the KL figures cover.
     pub compared: usize,

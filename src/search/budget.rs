@@ -8,7 +8,13 @@ use crate::model::ModelFacts;
 /// Percent of the time for each `Length`.
 const SHARES: [f64; 5] = [24.0, 18.0, 38.0, 14.0, 6.0];
 /// A device makes long chunks cheap, and has kernels that only they reach.
-const DEVICE_SHARES: [f64; 5] = [8.0, 10.0, 22.0, 58.0, 2.0];
+const DEVICE_SHARES: [f64; 5] = [14.0, 18.0, 30.0, 36.0, 2.0];
+/// On a device, a case of any length waits this long for contexts and passes, however small its model is.
+const LEAST_TYPICAL_DEVICE_SECONDS: [f64; 5] = [0.03, 0.05, 0.1, 0.25, 0.0];
+/// A device is taken to be this many times as fast as it has proved, since a small case proves little.
+const OPTIMISM: f64 = 4.0;
+/// Over one core, where no clock may be read.
+const USUAL_SPEEDUP: f64 = 200.0;
 /// While tiny cases keep reaching new coverage, which they do most cheaply, they borrow up to this much of the
 /// next two lengths' shares.
 const NEW_COVERAGE_LOAN: f64 = 0.8;
@@ -45,8 +51,9 @@ pub struct Budget {
     /// The user's model, or else the plainest generated one, by which costs are judged.
     reference: ModelFacts,
     has_device: bool,
+    /// How many times as fast as a core the device multiplies.
+    speedup: f64,
     spent: [Spending; 5],
-
     /// The share of recent tiny cases on generated models that reached new coverage.
     freshness: f64,
 }
@@ -54,20 +61,38 @@ pub struct Budget {
 impl Budget {
     pub fn new(reference: ModelFacts, has_device: bool, generates_models: bool) -> Budget {
         let freshness = f64::from(u8::from(generates_models));
-        Budget { reference, has_device, spent: Default::default(), freshness }
+        Budget { reference, has_device, speedup: 1.0, spent: Default::default(), freshness }
+    }
+
+    /// `decoding` is how long the case took in llama.cpp, where the search may look at a clock.
+    pub fn note_speed(&mut self, Candidate { case, facts, .. }: &Candidate, decoding: Option<f64>) {
+        let offloaded: f64 = case.runs().map(|run| cost::offloaded_seconds(run, facts, chunks(run))).sum();
+        let proved = decoding.map_or(USUAL_SPEEDUP, |it| if it > 0.0 { OPTIMISM * offloaded / it } else { 0.0 });
+        self.speedup = if self.has_device { self.speedup.max(proved) } else { 1.0 };
+    }
+
+    fn seconds(&self, run: &Run, facts: &ModelFacts) -> f64 {
+        match self.has_device {
+            true => cost::seconds_with_device(run, facts, chunks(run), self.speedup),
+            false => cost::seconds(run, facts, chunks(run)),
+        }
     }
 
     pub fn estimate(&self, Candidate { case, facts, stretch, .. }: &Candidate) -> f64 {
-        let seconds = if self.has_device { cost::seconds_with_device } else { cost::seconds };
-        let runs = case.runs().map(|run| seconds(run, facts, run.batching().chunks.unwrap_or(1) as usize));
+        let runs: f64 = case.runs().map(|run| self.seconds(run, facts)).sum();
         let auditing = match (case.relation, stretch) {
-            (Relation::Kernels, Some(Stretch::Large)) => AUDITED_LARGE_CASE_RATIO,
-            (Relation::Kernels, _) => AUDITED_CASE_RATIO,
-            _ => 1.0,
+            (Relation::Kernels, _) if self.has_device => cost::device_audit_seconds(&case.b, facts, chunks(&case.b)),
+            (Relation::Kernels, Some(Stretch::Large)) => runs * (AUDITED_LARGE_CASE_RATIO - 1.0),
+            (Relation::Kernels, _) => runs * (AUDITED_CASE_RATIO - 1.0),
+            _ => 0.0,
         };
-        // Where every case starts servers, that tells none of them apart.
-        let starting = if *stretch == Some(Stretch::Server) { SERVERS_SECONDS } else { 0.0 };
-        starting + runs.sum::<f64>() * auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
+        let starting = match stretch {
+            // Where every case starts servers, that tells none of them apart.
+            Some(Stretch::Server) => SERVERS_SECONDS,
+            Some(Stretch::Large) if self.has_device => cost::first_use_seconds(facts),
+            _ => 0.0,
+        };
+        starting + runs + auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
     }
 
     /// The length whose share of the time would be least overdrawn by one more case. `next_long` is the estimate of
@@ -100,9 +125,9 @@ impl Budget {
     pub fn chance(&self, length: Length, chunk: u32, seconds: f64, visits: Option<u32>) -> Option<f64> {
         // On the CPU a long chunk is held against others as long, or the longest would never be taken.
         let (usual, most) = match length {
-            Length::Long if self.has_device => (typical_seconds(length, &self.reference), MAX_DEVICE_COST_RATIO),
-            Length::Long => (plain_seconds(chunk, &self.reference), MAX_LONG_COST_RATIO),
-            length => (USUAL_COST_RATIO * typical_seconds(length, &self.reference), MAX_COST_RATIO),
+            Length::Long if self.has_device => (self.typical_seconds(length), MAX_DEVICE_COST_RATIO),
+            Length::Long => (self.plain_seconds(chunk), MAX_LONG_COST_RATIO),
+            length => (USUAL_COST_RATIO * self.typical_seconds(length), MAX_COST_RATIO),
         };
 
         let worth = 1.0 + visits.map_or(0.0, |visits| MAX_COST_RATIO * WORTH_KEPT.powi(visits.min(100) as i32));
@@ -112,8 +137,12 @@ impl Budget {
 
     /// The most parameters at which a case of one usual ubatch is estimated at no more than this.
     pub fn parameters_for(&self, seconds: f64) -> u64 {
-        let speedup = if self.has_device { cost::DEVICE_SPEEDUP } else { 1.0 };
-        (seconds * speedup / (2.0 * 512.0 * cost::SECONDS_PER_MULTIPLY)) as u64
+        (seconds * self.speedup / (2.0 * 512.0 * cost::SECONDS_PER_MULTIPLY)) as u64
+    }
+
+    /// The same for a model that is to take cases of every length, where a device does the work.
+    pub fn parameters_on_device(&self) -> Option<u64> {
+        self.has_device.then(|| self.parameters_for(self.typical_seconds(Length::Medium)))
     }
 
     pub fn fits_in(&self, length: Length, estimate: f64, seconds_left: f64) -> bool {
@@ -128,7 +157,7 @@ impl Budget {
 
     fn expected_seconds(&self, length: Length) -> f64 {
         match self.spent[length as usize] {
-            Spending { cases: 0, .. } => typical_seconds(length, &self.reference) * self.pace(length),
+            Spending { cases: 0, .. } => self.typical_seconds(length) * self.pace(length),
             Spending { seconds, cases, .. } => seconds / f64::from(cases),
         }
     }
@@ -153,17 +182,23 @@ impl Budget {
     pub fn note_tiny_case(&mut self, is_new_coverage: bool) {
         self.freshness += (f64::from(u8::from(is_new_coverage)) - self.freshness) * 0.02;
     }
+
+    fn typical_seconds(&self, length: Length) -> f64 {
+        let least = if self.has_device { LEAST_TYPICAL_DEVICE_SECONDS[length as usize] } else { 0.0 };
+        self.plain_seconds(TYPICAL_CHUNK[length as usize]).max(least)
+            + if length == Length::HugeText { TYPICAL_HUGE_TEXT_SECONDS } else { 0.0 }
+    }
+
+    /// For both sides of a plain case.
+    fn plain_seconds(&self, chunk: u32) -> f64 {
+        let knobs = Knobs::default().with(Knob::Chunk, chunk).with(Knob::Batch, chunk);
+        let side = Side { knobs: knobs.with(Knob::FlashAttention, "off"), ..Side::default() };
+        2.0 * self.seconds(&Run::new(Model::File(Default::default()), side, Text::default()), &self.reference)
+    }
 }
 
-fn typical_seconds(length: Length, facts: &ModelFacts) -> f64 {
-    plain_seconds(TYPICAL_CHUNK[length as usize], facts)
-        + if length == Length::HugeText { TYPICAL_HUGE_TEXT_SECONDS } else { 0.0 }
-}
-
-/// For both sides of a plain case.
-fn plain_seconds(chunk: u32, facts: &ModelFacts) -> f64 {
-    let side = Side { knobs: Knobs::default().with(Knob::Chunk, chunk).with(Knob::Batch, chunk), ..Side::default() };
-    2.0 * cost::seconds(&Run::new(Model::File(Default::default()), side, Text::default()), facts, 1)
+fn chunks(run: &Run) -> usize {
+    run.batching().chunks.unwrap_or(1) as usize
 }
 
 #[cfg(test)]

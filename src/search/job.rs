@@ -9,11 +9,11 @@ use rand::{Rng, SeedableRng};
 use super::Search;
 use super::learning::Learning;
 use super::opening::{Opened, Opening};
-use super::scheduler::{Candidate, Scheduler};
+use super::scheduler::{Candidate, Scheduler, Took};
 use super::skip::Skip;
 use super::stored::Stored;
 use super::texts::{TextWriter, Written};
-use super::usual::UsualNoise;
+use super::usual::{Kind, UsualNoise};
 use crate::case::{Case, Expect, Relation};
 use crate::compare::{Harness, Mode, Which};
 use crate::error::{Error, Result};
@@ -41,6 +41,7 @@ const CLEANLY_REFUSED: &str = "the build doesn't take their settings, and said s
 const SKIPPED_SECONDS: f64 = 0.02;
 
 pub struct Job<'a> {
+    index: u32,
     clock: Clock,
     shared: &'a Shared<'a>,
     search: &'a Search,
@@ -53,7 +54,7 @@ pub struct Job<'a> {
     scheduler: Scheduler<'a>,
     learning: Learning<'a>,
     writer: TextWriter<'a>,
-    usual_noise: UsualNoise,
+    usual_noise: &'a UsualNoise,
     /// Cases that have their texts, and run before anything new is drawn.
     queue: VecDeque<Candidate>,
     /// These run before even the queue, and always to their verdict.
@@ -69,6 +70,7 @@ impl<'a> Job<'a> {
         shared: &'a Shared<'a>,
         search: &'a Search,
         stored: &Stored,
+        usual_noise: &'a UsualNoise,
         events: &'a Events,
     ) -> Result<Job<'a>> {
         let mut random = Random::seed_from_u64(shared.options.seed);
@@ -96,6 +98,7 @@ impl<'a> Job<'a> {
             of_pool.filter(|case| writer.is_in_shard(case, &case.a.text)).map(candidate).collect::<Result<_>>()?;
         let regressions = regressions.into_iter().map(candidate).collect::<Result<_>>()?;
         Ok(Job {
+            index,
             clock: harness.clock().clone(),
             shared,
             search,
@@ -107,7 +110,7 @@ impl<'a> Job<'a> {
             scheduler: Scheduler::new(search, reference, random, start, pool),
             learning: Learning::new(search),
             writer,
-            usual_noise: UsualNoise::default(),
+            usual_noise,
             queue,
             regressions,
             openings: Opening::all(search).into_iter().skip(index as usize).step_by(search.jobs as usize).collect(),
@@ -137,7 +140,8 @@ impl<'a> Job<'a> {
             if self.fruitless > MAX_FRUITLESS * if compared { 25 } else { 1 } {
                 return Err(self.last_skip);
             }
-            if self.take_up_postponed((self.clock.since(self.shared.start) / SHARES).saturating_sub(self.triaging))? {
+            let spare = (self.clock.since(self.shared.start) / SHARES).saturating_sub(self.triaging);
+            if self.may_leave_the_search() && self.take_up_postponed(spare)? {
                 continue;
             }
             if self.learning.is_due(self.clock.since(self.shared.start)) && !self.scheduler.turns.has_newcomer() {
@@ -181,6 +185,11 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
+    /// A finding takes minutes on a device, where each fresh worker takes a second, so half of the jobs search on.
+    fn may_leave_the_search(&self) -> bool {
+        self.index < self.search.jobs.div_ceil(2) || !self.search.space.has_device()
+    }
+
     fn harnesses(&mut self) -> impl Iterator<Item = &mut Harness> {
         [&mut self.harness].into_iter().chain(&mut self.against_base)
     }
@@ -203,7 +212,7 @@ impl<'a> Job<'a> {
         let case = &candidate.case;
         // A case that was begun in good time and is still running may be hanging, so it goes on to its verdict.
         let deadline = deadline.filter(|deadline| *deadline < start + LAST_MOMENTS).map(|at| self.clock.at(at));
-        let mut compare = || self.compare(case, failure.clone());
+        let mut compare = || self.compare(&candidate, failure.clone());
         let compared = match deadline {
             Some(deadline) => deadline.enforce(compare),
             None => compare().map(Some),
@@ -220,8 +229,10 @@ impl<'a> Job<'a> {
             return Ok(false);
         }
         let record = Record::new(case, &candidate.facts, &comparison, searching);
-        self.events.tell(Event::Compared(Box::new(Record { stretch: candidate.stretch.map(Stretch::name), ..record })));
-        if self.scheduler.learn(&candidate, &comparison, searching.as_secs_f64())
+        let took = Took { seconds: searching.as_secs_f64(), decoding: decoding.as_secs_f64() };
+        let (stretch, began) = (candidate.stretch.map(Stretch::name), (start - self.shared.start).as_secs_f64());
+        self.events.tell(Event::Compared(Box::new(Record { stretch, began, decoding: took.decoding, ..record })));
+        if self.scheduler.learn(&candidate, &comparison, took)
             && let Some(corpus) = &self.search.corpus
         {
             corpus.add(case, self.harness.setup())?;
@@ -241,9 +252,11 @@ impl<'a> Job<'a> {
         Ok(true)
     }
 
-    fn compare(&mut self, case: &Case, failed_a: Option<Failure>) -> Result<Comparison> {
+    fn compare(&mut self, Candidate { case, facts, .. }: &Candidate, failed_a: Option<Failure>) -> Result<Comparison> {
         let mut comparison = self.harness_for(case).compare_after(case, Mode::ReuseContext, failed_a)?;
-        if self.usual_noise.stands_out(case, &comparison) && comparison.b.audit.is_none() {
+        let uses_device = case.runs().any(|run| self.shared.builds[0].capabilities().uses_gpu(&run.side));
+        let kind = Kind { uses_device, relation: Some(case.relation), weights: Some(facts.weights.clone()) };
+        if self.usual_noise.stands_out(kind, &comparison) && comparison.b.audit.is_none() {
             self.harness_for(case).audit_sides(case, &mut comparison)?;
         }
         Ok(comparison)
@@ -301,6 +314,9 @@ impl<'a> Job<'a> {
                 .shared
                 .postponed()
                 .push((self.clock.since(start) * SHRINK_OVER_CONFIRM, Postponed::Shrinking(unshrunk.into()))),
+            Some(unshrunk) if !self.may_leave_the_search() => {
+                self.shared.postponed().push((Duration::ZERO, Postponed::Shrinking(unshrunk.into())))
+            }
             Some(unshrunk) => self.triage(|triage| triage.finish(unshrunk))?,
             None => {}
         }
@@ -343,6 +359,7 @@ impl<'a> Job<'a> {
         let Some(mut candidate) = self.scheduler.next(&self.harness.setup().models, seconds_left)? else {
             return Ok(None);
         };
+        self.harness_for(&candidate.case).expect(&candidate.case);
         Ok(match self.writer.write(&mut candidate, &mut self.harness, &mut self.scheduler.random)? {
             Written::Done => Some((candidate, None)),
             Written::Despite(failure) => Some((candidate, Some(failure))),
@@ -408,7 +425,7 @@ impl<'a> Job<'a> {
                 let failed_on_users_model = candidate.case.recipe().is_none() && comparison.failures().next().is_some();
                 self.fruitless += if failed_on_users_model || is_served { USER_MODEL_FAILURE } else { 0 };
                 self.fruitless += if comparison.verdict == Verdict::Hang { MAX_FRUITLESS / 3 } else { 0 };
-                self.scheduler.learn(candidate, comparison, SKIPPED_SECONDS);
+                self.scheduler.learn(candidate, comparison, Took { seconds: SKIPPED_SECONDS, decoding: 0.0 });
                 return self.events.tell(Event::Skipped(reason));
             }
         };

@@ -18,6 +18,7 @@ mod tests;
 mod texts;
 mod totals;
 mod usual;
+mod warmth;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -41,6 +42,13 @@ use crate::triage::{Event, Events, Shared, TriageOptions};
 /// Past `--time` and `--shrink-time`, all work is cut off after this. With the saving that follows, a command stays
 /// within the 10 seconds that the manual promises.
 const LAST_WORK: Duration = Duration::from_secs(7);
+/// Processes take turns on a device, so more jobs than keep it busy only lose time in changing over. A job that waits
+/// for shaders leaves it alone. docs/performance.md has figures.
+const MOST_DEVICE_JOBS: u32 = 4;
+const MOST_JOBS_WITH_SHADERS: u32 = 8;
+const CORES_A_DEVICE_JOB: u32 = 2;
+/// For about a dozen workers, on the device and off it.
+const DEVICE_JOB_BYTES: u64 = 6 << 30;
 
 /// What is searched, and for how long.
 pub struct Search {
@@ -117,8 +125,9 @@ pub fn fuzz(
     let clock = builds[0].setup().clock.clone();
     let stored = stored::Stored::new(stored, search);
     let shared = Shared::new(builds, options, start, search.time);
+    let usual_noise = usual::UsualNoise::default();
     let work = |job: u32, events: &Events| {
-        let run = || job::Job::new(job, &shared, search, &stored, events)?.run();
+        let run = || job::Job::new(job, &shared, search, &stored, &usual_noise, events)?.run();
         match shared.end {
             Some(end) => clock.at(end + LAST_WORK).enforce(run).map(drop),
             None => run(),
@@ -129,10 +138,10 @@ pub fn fuzz(
 
 /// As many jobs as the cores, the memory and the devices hold. `model` is the user's, if there is one.
 pub fn default_jobs(builds: &[Arc<Build>; 2], sides: &[Side; 2], model: Option<&ModelFacts>, max_tokens: u32) -> u32 {
-    // Processes take turns on a GPU, and lose more in changing over than they gain; docs/performance.md has figures.
-    let uses_gpu = |(build, side): (&Arc<Build>, &Side)| build.capabilities().uses_gpu(side);
-    if builds.iter().zip(sides).any(uses_gpu) {
-        return 1;
+    let uses_gpu = |(build, side): &(&Arc<Build>, &Side)| build.capabilities().uses_gpu(side);
+    let on_devices = builds.iter().zip(sides).filter(uses_gpu).map(|(build, _)| device_jobs(build, model)).min();
+    if let Some(jobs) = on_devices {
+        return jobs;
     }
     let pinned = sides.iter().map(|side| side.knobs.batch_threads()).max().unwrap_or(1);
     let threads = if model.is_some_and(|model| !crate::generate::is_small(model)) { host::cores() } else { pinned };
@@ -140,4 +149,17 @@ pub fn default_jobs(builds: &[Arc<Build>; 2], sides: &[Side; 2], model: Option<&
     let logits = model.map_or(0, |model| u64::from(model.vocabulary) * u64::from(max_tokens) * 4);
     let job_bytes = 2 * (model.map_or(0, |model| 2 * model.bytes) + logits + (512 << 20));
     u64::from(host::cores() / threads).min(host::available_memory() / job_bytes).max(1) as u32
+}
+
+fn device_jobs(build: &Build, model: Option<&ModelFacts>) -> u32 {
+    let capabilities = build.capabilities();
+    let memory = capabilities.free_device_bytes().unwrap_or(0).min(build.available_memory());
+    let most = match model {
+        // One job keeps the device busy with such a model.
+        Some(model) if !crate::generate::is_small(model) => 1,
+        _ if capabilities.compiles_shaders() => MOST_JOBS_WITH_SHADERS,
+        _ => MOST_DEVICE_JOBS,
+    };
+    let job_bytes = DEVICE_JOB_BYTES + 4 * model.map_or(0, |model| model.bytes);
+    (memory / job_bytes).min(most.min(host::cores() / CORES_A_DEVICE_JOB).into()).max(1) as u32
 }

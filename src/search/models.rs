@@ -36,6 +36,8 @@ pub struct ModelTurns<'a> {
     unaudited: Vec<WeightType>,
     /// How often each operation was drawn for many threads.
     threaded: Operations,
+    /// Where a device does the work, the most parameters that a token can afford to use.
+    pub parameters_on_device: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,6 +76,7 @@ impl<'a> ModelTurns<'a> {
             newcomer: None,
             unaudited: Vec::new(),
             threaded: Operations::new(),
+            parameters_on_device: None,
             families,
         }
     }
@@ -152,6 +155,8 @@ impl<'a> ModelTurns<'a> {
             }
             // Real models are quantized, which the later types are.
             Purpose::RealProportions(_) => aim.draw_type(random).max(aim.draw_type(random)),
+            // F32 is no quieter than F16 there, and has the fewest kernels.
+            _ if self.parameters_on_device.is_some() => aim.draw_type(random).max(aim.draw_type(random)),
             _ => aim.draw_type(random),
         };
         let is_wanted = |family: &Family| !self.given_up.contains(family.name());
@@ -160,15 +165,17 @@ impl<'a> ModelTurns<'a> {
             (catalog, Purpose::ManyThreads) => catalog.choose_by_operation(&mut self.threaded, is_wanted, random),
             (catalog, _) => catalog.choose(is_wanted, random),
         };
+        let on_device = self.parameters_on_device.filter(|_| newcomer.is_none());
         let family = match newcomer.or_else(of_catalog) {
             Some(family) => family,
             None if is_guided => self.in_turn(purpose)?,
             None => self.families.choose(random)?.clone(),
         };
-        let recipe = match purpose {
-            Purpose::RealProportions(most) => family.draw_real(weights, &aim.shape, most, random),
-            Purpose::LongCase => family.draw_for_length(weights, &aim.shape, random),
-            Purpose::ManyThreads => family.draw_shallow(weights, &aim.shape, random),
+        let recipe = match (purpose, on_device) {
+            (Purpose::RealProportions(most), _) => family.draw_real(weights, &aim.shape, most, random),
+            (Purpose::LongCase, _) => family.draw_for_length(weights, &aim.shape, random),
+            (Purpose::ManyThreads, _) => family.draw_shallow(weights, &aim.shape, random),
+            (_, Some(most)) => family.draw_for_device(weights, &aim.shape, most, random),
             _ => family.draw_small(weights, &aim.shape, random),
         };
         recipe.map(|recipe| Recipe { mix: recipe.mix.filter(|mix| aim.types.contains(mix)), ..recipe })

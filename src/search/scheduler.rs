@@ -10,6 +10,7 @@ use super::budget::Budget;
 use super::coverage::{features, kernel_feature, relation_feature};
 use super::models::{ModelTurns, Purpose};
 use super::stretches::Stretches;
+use super::warmth::{USUAL_LOSS_SECONDS, Warmth};
 use crate::case::{Case, Knob, Knobs, Model, Relation, Text};
 use crate::compare::SUSPICIOUS_EXCESS;
 use crate::error::Result;
@@ -52,10 +53,23 @@ const POOL_CASES: usize = 256;
 /// The share of generated models that get only `kernels` cases, and the same with `--op`.
 const AUDITED_MODELS: f64 = 0.15;
 const AIMED_AUDITED_MODELS: f64 = 0.5;
+/// A device rounds so coarsely that logits hide most faults of its kernels.
+const DEVICE_AUDITED_MODELS: f64 = 0.35;
 /// Logits say least on quantized weights, so the audit has this many times its weight there.
 const QUANTIZED_AUDITS: f64 = 2.0;
+/// Threads do little where a device does the work.
+const THREADS_ON_DEVICE: f64 = 0.2;
 /// A relation that a pasted command points at has this many times its weight.
 const FAVOURED: f64 = 4.0;
+/// A case that needs nothing new takes up to this many times its estimate.
+const MOST_DUE: f64 = 2.0;
+
+/// In seconds: all of a case, and the part inside llama.cpp's decode.
+#[derive(Clone, Copy)]
+pub struct Took {
+    pub seconds: f64,
+    pub decoding: f64,
+}
 
 /// A case that still needs its texts.
 pub struct Candidate {
@@ -98,6 +112,8 @@ pub struct Scheduler<'a> {
     pub turns: ModelTurns<'a>,
     pub(super) budget: Budget,
     stretches: Stretches,
+    /// Where there is a device.
+    warmth: Option<Warmth>,
     /// The next long case.
     waiting: Option<Candidate>,
     current: Option<ModelChoice>,
@@ -135,7 +151,8 @@ impl<'a> Scheduler<'a> {
             lengths: search.lengths(),
             turns: ModelTurns::new(search, start),
             budget: Budget::new(reference, search.space.has_device(), search.models.is_none()),
-            stretches: Stretches::new(search.stretches()),
+            stretches: Stretches::new(search.stretches(), search.space.has_device()),
+            warmth: search.space.has_device().then(|| Warmth::new(search.space.testbed.compiles_shaders)),
             waiting: None,
             current: None,
             cases_on_current: 0,
@@ -180,8 +197,9 @@ impl<'a> Scheduler<'a> {
     }
 
     fn candidate(&mut self, models: &Models, length: Length, seconds_left: f64) -> Result<Option<Candidate>> {
-        // A long case dwarfs the making of its model, so each candidate for one gets a model of its own.
-        let keeps_model = self.search.models.is_some() || length < Length::Medium;
+        // On the CPU a long case dwarfs the making of its model, so each candidate for one gets a model of its own.
+        let first_alone = if self.search.space.has_device() { Length::HugeText } else { Length::Medium };
+        let keeps_model = self.search.models.is_some() || length < first_alone;
         // Longer cases are few, and choosing them for rarity would crowd out the settings that people really use.
         let wanted = if self.uses(Guidance::Novelty) && length < Length::Medium { CANDIDATES } else { 1 };
         let (mut candidates, mut cheapest): (Vec<Candidate>, Option<(f64, Candidate)>) = (Vec::new(), None);
@@ -214,8 +232,11 @@ impl<'a> Scheduler<'a> {
             let seconds = self.budget.estimate(&candidate);
             if self.can_afford(&candidate, seconds, seconds_left) {
                 candidates.push(candidate);
-            } else if cheapest.as_ref().is_none_or(|(least, _)| seconds < *least) {
-                cheapest = Some((seconds, candidate));
+            } else {
+                let seconds = seconds + if self.is_warm_enough(&candidate) { 0.0 } else { USUAL_LOSS_SECONDS };
+                if cheapest.as_ref().is_none_or(|(least, _)| seconds < *least) {
+                    cheapest = Some((seconds, candidate));
+                }
             }
             if candidates.len() >= wanted {
                 break;
@@ -238,13 +259,19 @@ impl<'a> Scheduler<'a> {
         Ok(candidate)
     }
 
-    fn can_afford(&mut self, Candidate { case, length, .. }: &Candidate, seconds: f64, seconds_left: f64) -> bool {
+    pub(super) fn is_warm_enough(&self, Candidate { case, facts, .. }: &Candidate) -> bool {
+        self.warmth.as_ref().is_none_or(|warmth| warmth.allows(case, facts))
+    }
+
+    fn can_afford(&mut self, candidate: &Candidate, seconds: f64, seconds_left: f64) -> bool {
+        let Candidate { case, length, .. } = candidate;
         let visits = self.visits.get(&kernel_feature(&case.b)).copied().unwrap_or(0);
         let worth = ROUTE_WORTH[usize::from(self.search.space.relations.len() == 1)];
         let price = if case.b.route.is_free_form() && *length < Length::Long { seconds / worth } else { seconds };
         let chance =
             self.budget.chance(*length, case.chunk_tokens(), price, self.uses(Guidance::Novelty).then_some(visits));
-        let chance = chance.filter(|_| self.budget.fits_in(*length, seconds, seconds_left));
+        let chance =
+            chance.filter(|_| self.budget.fits_in(*length, seconds, seconds_left) && self.is_warm_enough(candidate));
         !self.uses(Guidance::Budget) || chance.is_some_and(|chance| self.random.random_bool(chance))
     }
 
@@ -264,6 +291,7 @@ impl<'a> Scheduler<'a> {
             true => Purpose::ShortCases,
             false => Purpose::LongCase,
         };
+        self.turns.parameters_on_device = self.budget.parameters_on_device();
         let pair = match &self.search.models {
             Some(models) => Some(models.clone()),
             None if length == Length::HugeText => self.tokenizer_model().map(twice),
@@ -289,9 +317,9 @@ impl<'a> Scheduler<'a> {
         match &self.search.space.relations[..] {
             [Relation::Kernels] => true,
             relations if !relations.contains(&Relation::Kernels) || self.turns.is_first_round() => false,
-            _ => {
-                self.random.random_bool(if self.search.reach.is_some() { AIMED_AUDITED_MODELS } else { AUDITED_MODELS })
-            }
+            _ if self.search.reach.is_some() => self.random.random_bool(AIMED_AUDITED_MODELS),
+            _ if self.search.space.has_device() => self.random.random_bool(DEVICE_AUDITED_MODELS),
+            _ => self.random.random_bool(AUDITED_MODELS),
         }
     }
 
@@ -347,7 +375,11 @@ impl<'a> Scheduler<'a> {
             (true, true) => relation.spec().weight * TRIED_RELATION,
             (false, _) => relation.spec().weight,
         };
-        let lean = if relation == Relation::Kernels && facts.coarsest_bits <= 8 { QUANTIZED_AUDITS } else { 1.0 };
+        let lean = match relation {
+            Relation::Kernels if facts.coarsest_bits <= 8 => QUANTIZED_AUDITS,
+            Relation::Threads if self.search.space.has_device() => THREADS_ON_DEVICE,
+            _ => 1.0,
+        };
         let favour = if self.search.space.favoured.contains(&relation) { FAVOURED } else { 1.0 };
         let is_overdue = self.uses(Guidance::Novelty) && !self.relations_had.contains(&relation);
         let favour = if is_overdue && !self.turns.is_first_round() { favour * OVERDUE_RELATION } else { favour };
@@ -383,10 +415,17 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Takes in a case that has run, and says whether it is worth keeping in a corpus.
-    pub fn learn(&mut self, candidate: &Candidate, comparison: &Comparison, measured_seconds: f64) -> bool {
+    pub fn learn(&mut self, candidate: &Candidate, comparison: &Comparison, took: Took) -> bool {
         let Candidate { case, facts, length, stretch, .. } = candidate;
-        let usual = self.budget.estimate(candidate);
-        let seconds = if self.search.runs.is_some() { usual } else { measured_seconds };
+        let (usual, took) = (self.budget.estimate(candidate), Some(took).filter(|_| self.search.runs.is_none()));
+        let seconds = took.map_or(usual, |took| took.seconds);
+        if let Some(warmth) = &mut self.warmth {
+            warmth.charge(case, facts, seconds, took.map_or(USUAL_LOSS_SECONDS, |_| seconds - MOST_DUE * usual));
+        }
+        // A run that ended early proves no speed.
+        if comparison.difference.is_some() {
+            self.budget.note_speed(candidate, took.map(|took| took.decoding));
+        }
         self.stretches.charge(*stretch, usual, seconds);
         stretch.inspect(|stretch| self.stretches.note_outcome(*stretch, comparison.verdict == Verdict::Skipped));
         if stretch.is_none() {

@@ -1,6 +1,7 @@
 //! Draws a case for a stretch, within the time and memory that it may take.
 
 use rand::Rng;
+use rand::seq::IndexedRandom;
 
 use super::models::Purpose;
 use super::scheduler::{Candidate, Scheduler, twice};
@@ -25,9 +26,12 @@ impl Scheduler<'_> {
         most_seconds: f64,
     ) -> Result<Option<(Candidate, f64)>> {
         let (space, offers) = (&self.search.space, |relation| self.search.space.relations.contains(&relation));
-        // Each cost gets like time, so a case of half the cost comes twice as often.
-        let halvings =
-            if stretch == Stretch::Large { self.random.random_range(1..2u32 << HALVINGS).ilog2() } else { 0 };
+        // Each cost gets like time, so a case of half the cost comes twice as often. A device's usual cases are the cheaper ones.
+        let halvings = if stretch == Stretch::Large && !space.has_device() {
+            self.random.random_range(1..2u32 << HALVINGS).ilog2()
+        } else {
+            0
+        };
         // Chosen once, or the cheaper kind would nearly always win.
         let is_audit = stretch == Stretch::Large && offers(Relation::Kernels) && self.random.random_bool(LARGE_AUDITS);
         let mut pair = None;
@@ -40,6 +44,7 @@ impl Scheduler<'_> {
                 Stretch::Server if self.random.random_ratio(3, 4) => (Purpose::LongCase, Length::Short),
                 Stretch::Server => (Purpose::LongCase, Length::Medium),
                 Stretch::Far => (Purpose::LongCase, Length::Long),
+                Stretch::Races => (Purpose::LongCase, Length::Tiny),
             };
             // Costly knobs are no reason to pass a model over.
             if attempt % ATTEMPTS_A_MODEL == 0 {
@@ -51,6 +56,9 @@ impl Scheduler<'_> {
             let relation = match stretch {
                 Stretch::Threads if offers(Relation::Threads) => Relation::Threads,
                 Stretch::Server => Relation::Server,
+                Stretch::Races => {
+                    *generate::racing_relations(space).choose(&mut self.random).unwrap_or(&Relation::Repeat)
+                }
                 _ if is_audit => Relation::Kernels,
                 _ => self.next_relation(length, &facts, None),
             };
@@ -62,7 +70,7 @@ impl Scheduler<'_> {
             let length = Length::of_chunk(case.chunk_tokens());
             let candidate = Candidate { stretch: Some(stretch), ..Candidate::new(case, &facts, length) };
             let estimate = self.budget.estimate(&candidate);
-            if has_room && estimate <= most_seconds {
+            if has_room && estimate <= most_seconds && self.is_warm_enough(&candidate) {
                 return Ok(Some((candidate, estimate)));
             }
         }

@@ -3,10 +3,29 @@
 use super::scheduler::Candidate;
 use crate::generate::Stretch;
 
-/// For each stretch: its share of the time, and the fewest cases that the share is to pay for.
-const SHARES: [(f64, f64); 4] = [(0.12, 16.0), (0.08, 24.0), (0.06, 1.5), (0.1, 16.0)];
-/// A long campaign is better off with more cases than with slower ones.
-const MOST_SECONDS: [f64; 4] = [20.0, 5.0, 300.0, 60.0];
+/// What a stretch may take.
+struct Terms {
+    /// Of the time.
+    share: f64,
+    /// That the share is to pay for.
+    fewest_cases: f64,
+    /// A long campaign is better off with more cases than with slower ones.
+    most_seconds: f64,
+}
+
+fn terms(stretch: Stretch, has_device: bool) -> Terms {
+    let (share, fewest_cases, most_seconds) = match stretch {
+        Stretch::Large if has_device => (0.15, 6.0, 6.0),
+        Stretch::Large => (0.12, 16.0, 20.0),
+        Stretch::Threads if has_device => (0.01, 4.0, 5.0),
+        Stretch::Threads => (0.08, 24.0, 5.0),
+        Stretch::Far => (0.06, 1.5, 300.0),
+        Stretch::Server => (0.1, 16.0, 60.0),
+        Stretch::Races => (0.1, 12.0, 2.0),
+    };
+    Terms { share, fewest_cases, most_seconds }
+}
+
 /// The cheapest cases find the most at first.
 const HEAD_START_SECONDS: f64 = 4.0;
 /// Until this many have run, the pace of a very slow device is far from known, and one stretch could take all the time.
@@ -36,36 +55,38 @@ impl Account {
 #[derive(Default)]
 pub struct Stretches {
     possible: Vec<Stretch>,
-    accounts: [Account; 4],
+    has_device: bool,
+    accounts: [Account; Stretch::ALL.len()],
     /// All of the job's searching so far.
     total: f64,
     cases: u32,
 }
 
 impl Stretches {
-    pub fn new(possible: Vec<Stretch>) -> Stretches {
-        Stretches { possible, ..Stretches::default() }
+    pub fn new(possible: Vec<Stretch>, has_device: bool) -> Stretches {
+        Stretches { possible, has_device, ..Stretches::default() }
     }
 
     fn credit(&self, stretch: Stretch) -> f64 {
-        SHARES[stretch as usize].0 * (self.total - HEAD_START_SECONDS) - self.accounts[stretch as usize].spent
+        terms(stretch, self.has_device).share * (self.total - HEAD_START_SECONDS)
+            - self.accounts[stretch as usize].spent
     }
 
     /// One that has time to its credit and no case, with the highest estimate that a case of it may have.
     pub fn in_need(&self, seconds_left: f64, pace: f64) -> Option<(Stretch, f64)> {
         let is_in_need = |it: &Stretch| self.accounts[*it as usize].waiting.is_none() && self.credit(*it) > 0.0;
         let stretch = self.possible.iter().copied().find(is_in_need).filter(|_| self.cases >= HEAD_START_CASES)?;
-        let (share, cases) = SHARES[stretch as usize];
+        let Terms { share, fewest_cases, most_seconds } = terms(stretch, self.has_device);
         // Without a time limit, the search is taken to be half over.
         let whole = self.total + if seconds_left.is_finite() { seconds_left } else { self.total };
-        let most = (share * whole / cases).min(MOST_SECONDS[stretch as usize]).min(seconds_left / 2.0);
+        let most = (share * whole / fewest_cases).min(most_seconds).min(seconds_left / 2.0);
         Some((stretch, most / self.accounts[stretch as usize].pace(pace)))
     }
 
     /// Without a case, the stretch is charged a little, so that it isn't asked again at once.
     pub fn offer(&mut self, stretch: Stretch, case: Option<(Candidate, f64)>) {
-        let account = &mut self.accounts[stretch as usize];
-        account.spent += if case.is_none() { SHARES[stretch as usize].0 * (1.0 + self.total / 20.0) } else { 0.0 };
+        let (account, share) = (&mut self.accounts[stretch as usize], terms(stretch, self.has_device).share);
+        account.spent += if case.is_none() { share * (1.0 + self.total / 20.0) } else { 0.0 };
         account.waiting = case;
     }
 
@@ -104,7 +125,7 @@ mod tests {
 
     #[test]
     fn one_slow_case_earns_no_stretch() {
-        let mut stretches = Stretches::new(vec![Stretch::Far]);
+        let mut stretches = Stretches::new(vec![Stretch::Far], false);
         stretches.charge(None, 0.01, 17.0);
         assert!(stretches.in_need(100.0, 8.0).is_none());
         (1..HEAD_START_CASES).for_each(|_| stretches.charge(None, 0.01, 1.0));

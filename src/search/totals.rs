@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
+use crate::generate::Stretch;
 use crate::learn::LeftOut;
-use crate::result::Status;
+use crate::result::{Rate, Status};
 use crate::triage::{Event, Listed};
 
 /// Reasons hold numbers, so there is no end to them.
@@ -23,6 +24,9 @@ pub struct Totals {
     pub weights: Counts,
     pub lengths: Counts,
     pub stretches: Counts,
+    /// The cases that put pressure on races, and their chunks.
+    pub races: Rate,
+    pub raced_chunks: usize,
     pub skipped: Counts,
     pub dropped: u64,
     /// Families that each build doesn't load.
@@ -65,6 +69,10 @@ impl Totals {
                 count(&mut self.weights, &record.weights);
                 count(&mut self.lengths, record.length);
                 record.stretch.inspect(|stretch| count(&mut self.stretches, stretch));
+                if record.stretch == Some(Stretch::Races.name()) {
+                    self.races.record(record.verdict.breaks(record.expect));
+                    self.raced_chunks += record.chunks;
+                }
             }
             Event::Skipped(reason) => {
                 let fits = self.skipped.len() < MAX_REASONS || self.skipped.contains_key(&reason);

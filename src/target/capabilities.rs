@@ -51,6 +51,16 @@ impl Capabilities {
         self.gpus().next().is_some()
     }
 
+    /// Whether a device compiles each kernel when it is first used. CUDA's and its like come compiled.
+    pub fn compiles_shaders(&self) -> bool {
+        self.gpus().any(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str()))
+    }
+
+    /// On the device that has least.
+    pub fn free_device_bytes(&self) -> Option<u64> {
+        self.gpus().map(|device| device.free_bytes).min()
+    }
+
     pub fn backends(&self) -> rules::Backends {
         let blas = self.devices.iter().any(|device| device.backend == "BLAS");
         rules::Backends { gpu: self.has_gpu(), blas, own_kernels: self.is_older_fork }

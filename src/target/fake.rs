@@ -1,21 +1,23 @@
 //! A target without llama.cpp, for tests of the logic above it. A script says which runs are faulty, each byte is a
 //! token, and a run takes no time but moves the clock by what it would cost.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Build, Capabilities, Engine, RunOptions, Setup, Target, Timeout, Vocabulary};
+use super::{Build, Capabilities, Engine, MAX_WORKERS, RunOptions, Setup, Target, Timeout, Vocabulary};
 use crate::case::{Knob, Run, cost};
 use crate::model::ModelFacts;
 use crate::result::{
-    Audit, BuildInfo, Checked, Failure, FailureKind, Graph, Node, NodeId, RowScore, Scores, Stage, Stop, Tokens,
-    little_endian,
+    Audit, BuildInfo, Checked, Device, Failure, FailureKind, Graph, Node, NodeId, RowScore, Scores, Stage, Stop,
+    Tokens, little_endian,
 };
 use crate::sys::interrupt;
 
 const VOCABULARY: usize = 8;
 const TICK: Duration = Duration::from_millis(100);
 const PROCESS_START: Duration = Duration::from_millis(20);
+const DEVICE_PROCESS_START: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub enum Fault {
@@ -46,6 +48,8 @@ pub struct Fake {
     name: String,
     script: Box<Script>,
     capabilities: Capabilities,
+    /// Of its device over a core.
+    speedup: Option<f64>,
     setup: Arc<Setup>,
 }
 
@@ -56,13 +60,27 @@ impl Fake {
         setup: &Arc<Setup>,
         script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static,
     ) -> Arc<Build> {
+        Fake::with_device(name, setup, None, script)
+    }
+
+    /// With a speedup it has a CUDA device too, and that backend's knobs.
+    pub fn with_device(
+        name: &str,
+        setup: &Arc<Setup>,
+        speedup: Option<f64>,
+        script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static,
+    ) -> Arc<Build> {
+        let (name_of_device, backend) = ("CUDA0".into(), "CUDA".into());
+        let device =
+            Device { name: name_of_device, description: String::new(), backend, free_bytes: 1 << 36, is_gpu: true };
+        let devices = Vec::from_iter(speedup.map(|_| device));
         let flags = Knob::ALL.iter().copied().filter(|knob| !knob.is_switch());
         let variables = Knob::ALL.iter().map(|knob| knob.spelling().to_owned()).collect();
         let capabilities = Capabilities {
-            knobs: flags.chain(super::switches::knobs(&[], &variables)).collect(),
+            knobs: flags.chain(super::switches::knobs(&devices, &variables)).collect(),
             variables,
             other_flags: None,
-            devices: Vec::new(),
+            devices,
             is_older_fork: false,
             cpu_variants: vec!["x64".into(), "haswell".into()],
             max_sequences: 256,
@@ -73,7 +91,7 @@ impl Fake {
             teaches: false,
             types: crate::model::WeightType::ALL.to_vec(),
         };
-        let fake = Fake { name: name.into(), script: Box::new(script), capabilities, setup: setup.clone() };
+        let fake = Fake { name: name.into(), script: Box::new(script), capabilities, speedup, setup: setup.clone() };
         Arc::new(Build::new(name, fake, [Some(name.into()), None], setup))
     }
 }
@@ -88,13 +106,21 @@ impl Target for Fake {
     }
 
     fn engine(self: Arc<Self>) -> Box<dyn Engine> {
-        Box::new(FakeEngine { fake: self, earlier_runs: 0, timeout: Timeout::Full, decode_time: Duration::ZERO })
+        Box::new(FakeEngine {
+            fake: self,
+            earlier_runs: 0,
+            workers: VecDeque::new(),
+            timeout: Timeout::Full,
+            decode_time: Duration::ZERO,
+        })
     }
 }
 
 struct FakeEngine {
     fake: Arc<Fake>,
     earlier_runs: usize,
+    /// The environment of each on a device, the most recently used last.
+    workers: VecDeque<BTreeMap<String, String>>,
     timeout: Timeout,
     decode_time: Duration,
 }
@@ -134,6 +160,13 @@ impl FakeEngine {
 
     fn score(&mut self, run: &Run, options: &RunOptions) -> Result<(Scores, Option<Fault>), Stop> {
         self.spend(if self.earlier_runs == 0 { PROCESS_START } else { Duration::ZERO })?;
+        if self.fake.speedup.is_some() {
+            let environment = run.side.environment();
+            self.spend(if self.workers.contains(&environment) { Duration::ZERO } else { DEVICE_PROCESS_START })?;
+            self.workers.retain(|other| *other != environment);
+            self.workers.push_back(environment);
+            self.workers.drain(..self.workers.len().saturating_sub(MAX_WORKERS));
+        }
         self.earlier_runs += run.prelude.len();
         let fault = self.fault(run, &[Stage::Load, Stage::Tokenize, Stage::Context, Stage::Decode])?;
         self.earlier_runs += 1;
@@ -156,7 +189,10 @@ impl FakeEngine {
         let facts = self.fake.setup.models.facts(&run.model)?;
         scores.audit = options.auditing.map(|_| audit(run, &facts, fault.as_ref()));
         let chunks = scores.batching.chunks_in(scores.tokens.len());
-        let time = Duration::from_secs_f64(cost::seconds(run, &facts, chunks));
+        let time = Duration::from_secs_f64(match self.fake.speedup {
+            Some(speedup) => cost::seconds_with_device(run, &facts, chunks, speedup),
+            None => cost::seconds(run, &facts, chunks),
+        });
         self.decode_time += time;
         self.spend(time).map(|()| (Scores { vocabulary: VOCABULARY, ..scores }, fault))
     }
@@ -221,6 +257,7 @@ impl Engine for FakeEngine {
 
     fn restart(&mut self) {
         self.earlier_runs = 0;
+        self.workers.clear();
     }
 
     fn decode_time(&self) -> Duration {

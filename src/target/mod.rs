@@ -14,6 +14,7 @@ mod runner;
 mod script;
 mod server;
 mod setup;
+mod shaders;
 mod spelling;
 mod switches;
 pub mod tool;
@@ -27,9 +28,11 @@ use serde::{Deserialize, Serialize};
 pub use build::Build;
 pub use capabilities::Capabilities;
 pub use help::help_of;
+pub use library::MAX_WORKERS;
 pub use runner::{Runner, serve_if_host};
 pub use script::run_script;
 pub use setup::{EngineChoice, Models, Setup};
+pub use shaders::ShaderCaches;
 
 use crate::case::{Run, Side};
 use crate::model::Header;
@@ -100,6 +103,9 @@ pub trait Engine {
     fn wanted_tensors(&mut self, _side: &Side, _metadata: &Header) -> Result<WantedTensors, Stop> {
         Err(Stop::unsupported(Stage::Load, "this engine can't ask for a model's tensors"))
     }
+
+    /// The run will come soon, so a process that is slow to start may do so meanwhile.
+    fn expect(&mut self, _run: &Run) {}
 
     fn set_timeout(&mut self, _timeout: Timeout) {}
 

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::{Hit, Triage};
-use crate::case::{Case, Knob, Run};
+use crate::case::{Case, Knob, Relation, Run, cost};
 use crate::compare::Mode;
 use crate::error::Result;
-use crate::result::{Comparison, Evidence, Rate};
+use crate::result::{Comparison, Evidence, Rate, Verdict};
 use crate::store::{self, LoadOptions};
 use crate::target::Timeout;
 
@@ -14,6 +14,10 @@ use crate::target::Timeout;
 const RISK: f64 = 0.005;
 /// A fault that needs a warm worker is tried after this many of the runs that came before it.
 const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
+/// A rare race is tried with this many times the chunks, as long as a run should take no longer than this on a core.
+const PRESSURES: [u32; 2] = [8, 64];
+const MOST_PRESSED_SECONDS: f64 = 4.0;
+const PRESSED_RUNS: u32 = 3;
 
 impl Triage<'_> {
     /// The evidence for a hit, whose rate has no hits if it didn't show again.
@@ -27,8 +31,15 @@ impl Triage<'_> {
         }
         let case = self.with_chunks_spelled_out(case, &comparison)?;
         let confirmation = self.harness.confirm(&case, None)?;
-        let warm = if confirmation.hit.is_none() { self.confirm_after(&case, &histories)? } else { None };
-        Ok(warm.unwrap_or(Evidence {
+        let mut otherwise = None;
+        if confirmation.hit.is_none() {
+            otherwise = self.confirm_after(&case, &histories)?;
+            // A hang that doesn't show again was most likely a busy machine.
+            if otherwise.is_none() && comparison.verdict != Verdict::Hang {
+                otherwise = self.confirm_under_pressure(&case)?;
+            }
+        }
+        Ok(otherwise.unwrap_or(Evidence {
             case,
             comparison: confirmation.hit.unwrap_or(comparison),
             rate: confirmation.rate,
@@ -66,6 +77,31 @@ impl Triage<'_> {
             let comparison = self.harness.compare(&warm, Mode::FreshContext)?;
             if self.harness.is_finding(&warm, &comparison)? {
                 return self.confirmed(&warm, None);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Each chunk is another chance for a race, and costs far less than a fresh process does.
+    fn confirm_under_pressure(&mut self, case: &Case) -> Result<Option<Evidence>> {
+        // These tie the two texts together, or have only one chunk.
+        if matches!(case.relation, Relation::Future | Relation::Neighbour) || case.b.route.history.is_some() {
+            return Ok(None);
+        }
+        let facts = self.harness.facts(&case.a.model)?;
+        for times in PRESSURES {
+            let chunks = case.a.batching().chunks.unwrap_or(1).saturating_mul(times);
+            if case.runs().any(|run| cost::seconds(run, &facts, chunks as usize) > MOST_PRESSED_SECONDS) {
+                break;
+            }
+            let pressed = case.with_knob(Knob::Chunks, Some(&chunks.to_string()));
+            let pressed = pressed.edited(|run| run.text = run.text.repeat(times as usize + 1).into());
+            self.harness.restart();
+            for _ in 0..PRESSED_RUNS {
+                let comparison = self.harness.compare(&pressed, Mode::FreshContext)?;
+                if self.harness.is_finding(&pressed, &comparison)? {
+                    return self.confirmed(&pressed, Some(&comparison));
+                }
             }
         }
         Ok(None)

@@ -32,7 +32,12 @@ pub struct Record {
     pub excess: f64,
     /// Of each side that was audited.
     pub audits: Vec<AuditSummary>,
+    pub chunks: usize,
+    /// Seconds into the search.
+    pub began: f64,
     pub seconds: f64,
+    /// The part of them inside llama.cpp's decode.
+    pub decoding: f64,
 }
 
 impl Record {
@@ -54,7 +59,10 @@ impl Record {
             kl: comparison.difference.as_ref().map(|difference| difference.level()),
             excess: comparison.excess(),
             audits: [&comparison.a, &comparison.b].into_iter().filter_map(|side| side.audit.clone()).collect(),
+            chunks: comparison.a.summary.chunks.len(),
+            began: 0.0,
             seconds: time.as_secs_f64(),
+            decoding: 0.0,
         }
     }
 }

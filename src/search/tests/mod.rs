@@ -1,5 +1,6 @@
 //! Whole campaigns on a fake target, whose clock moves only by what its runs would cost.
 
+mod devices;
 mod drawing;
 mod findings;
 mod gate;
@@ -42,8 +43,12 @@ struct Ended {
 impl Campaign {
     /// 200 comparisons of short chunks on one family, with one job.
     fn new(script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static) -> Campaign {
+        Campaign::on_device(None, script)
+    }
+
+    fn on_device(speedup: Option<f64>, script: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static) -> Campaign {
         let folder = tempfile::tempdir().unwrap();
-        let build = Fake::build("fake", &Setup::for_test(folder.path()), script);
+        let build = Fake::with_device("fake", &Setup::for_test(folder.path()), speedup, script);
         let builds = [build.clone(), build];
         let sides = <[Side; 2]>::default();
         let search = Search {

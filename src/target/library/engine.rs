@@ -7,19 +7,19 @@ use std::time::{Duration, Instant};
 use super::Library;
 use super::worker::Worker;
 use crate::case::{Kind, Knob, Run, Scope, Side, cost};
-use crate::model::Header;
+use crate::model::{Header, ModelFacts};
 use crate::result::{FailureKind, Graph, KeptRows, Logits, Scores, Stage, Stop, Tokens};
 use crate::target::watch::{Allowance, Watch};
 use crate::target::{Engine, RunOptions, Timeout, Vocabulary};
 use crate::worker::protocol::{Observing, Request, Response, Settings, WantedTensors};
 
 /// Most switches are read once a process, so each set of them needs a worker of its own.
-const MAX_WORKERS: usize = 5;
+pub const MAX_WORKERS: usize = 5;
 /// A worker on a device takes a second to start and holds half a gigabyte there, so spare ones need this much free.
 const ROOMY_DEVICE_BYTES: u64 = 16 << 30;
 const SPARES: usize = 2;
-/// Idle workers are kept only beside models this small.
-const SMALL_MODEL_BYTES: u64 = 64 << 20;
+/// Idle workers are kept only beside models this small, which all generated ones are.
+const SMALL_MODEL_BYTES: u64 = 128 << 20;
 /// Backends keep caches that only grow, so a worker is retired after this many contexts.
 const MAX_CONTEXTS: u32 = 5000;
 /// Tracing waits for each operation, and reads all that it wrote.
@@ -64,12 +64,8 @@ impl LibraryEngine {
     }
 
     fn watch(&self, stage: Stage, usual_seconds: f64) -> Watch {
-        let compiles_kernels = self
-            .library
-            .capabilities
-            .gpus()
-            .map(|device| !["CUDA", "ROCm", "MUSA"].contains(&device.backend.as_str()))
-            .max();
+        let capabilities = &self.library.capabilities;
+        let compiles_kernels = capabilities.has_gpu().then(|| capabilities.compiles_shaders());
         let is_work = matches!(stage, Stage::Tokenize | Stage::Decode);
         let allowance = match (compiles_kernels, self.timeout) {
             (Some(false) | None, Timeout::Short) if is_work => Allowance::HASTY,
@@ -135,9 +131,24 @@ impl LibraryEngine {
         Ok(())
     }
 
+    /// `None` without a device.
+    fn is_roomy(&self) -> Option<bool> {
+        self.library.capabilities.free_device_bytes().map(|free| free >= ROOMY_DEVICE_BYTES)
+    }
+
+    fn start_spares(&mut self, environment: &BTreeMap<String, String>, count: usize) -> Result<(), Stop> {
+        self.spares.retain(|spare| spare.environment == *environment);
+        while self.spares.len() < count {
+            let mut spare = Worker::start(&self.library.launcher, environment.clone(), true)?;
+            spare.reap_later();
+            self.spares.push(spare);
+        }
+        Ok(())
+    }
+
     fn add_worker(&mut self, environment: BTreeMap<String, String>, is_small: bool) -> Result<(), Stop> {
-        let launcher = &self.library.launcher;
-        let is_roomy = self.library.capabilities.gpus().map(|device| device.free_bytes >= ROOMY_DEVICE_BYTES).min();
+        let (library, is_roomy) = (self.library.clone(), self.is_roomy());
+        let launcher = &library.launcher;
         let most_workers = if !is_small {
             1
         } else if is_roomy == Some(false) {
@@ -146,17 +157,15 @@ impl LibraryEngine {
             MAX_WORKERS
         };
         self.workers.truncate(most_workers - 1);
-        let start = |is_spare| Worker::start(launcher, environment.clone(), is_spare);
+        let start = || Worker::start(launcher, environment.clone(), false);
         let spare = self.spares.iter().position(|spare| spare.environment == environment);
-        let mut worker = spare.map_or_else(|| start(false), |index| Ok(self.spares.remove(index)))?;
+        let mut worker = spare.map_or_else(start, |index| Ok(self.spares.remove(index)))?;
         // Confirming and shrinking a crash use up one worker after another, each like the last.
         self.starts = if self.workers.is_empty() { self.starts + 1 } else { 0 };
         if is_small && is_roomy == Some(true) {
             worker.reap_later();
-            if self.starts > 1 && self.spares.iter().all(|spare| spare.environment == environment) {
-                while self.spares.len() < SPARES {
-                    self.spares.push(start(true)?);
-                }
+            if self.starts > 1 {
+                self.start_spares(&environment, SPARES)?;
             }
         }
         worker.wait_until_ready(launcher)?;
@@ -254,6 +263,17 @@ impl Engine for LibraryEngine {
         match self.ask(&Request::ListTensors { header: metadata.encode() }, Stage::Load, 0.01)? {
             Response::Tensors(tensors) => Ok(tensors),
             _ => Err(self.workers.remove(0).garbled(Stage::Load)),
+        }
+    }
+
+    fn expect(&mut self, run: &Run) {
+        let is_small = |facts: ModelFacts| facts.bytes < SMALL_MODEL_BYTES;
+        if self.is_roomy() == Some(true) && self.library.launcher.setup.models.facts(&run.model).is_ok_and(is_small) {
+            let environment = run.side.environment();
+            if self.workers.iter().all(|worker| worker.environment != environment) {
+                // The run itself will say what is wrong.
+                let _ = self.start_spares(&environment, 1);
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use crate::sys::Child;
 use crate::sys::pipe;
 use crate::target::parts::Parts;
 use crate::target::watch::TICK;
-use crate::target::{Build, Setup, process};
+use crate::target::{Build, Setup, process, shaders};
 use crate::worker::protocol::{self, LibraryPaths, Request};
 use crate::worker::{Layout, WORKER_ARGUMENT};
 
@@ -49,7 +49,7 @@ impl Launcher {
     /// Returns at once.
     pub fn launch(&self, environment: &BTreeMap<String, String>, opens_devices: bool) -> Result<Connection> {
         let mut command = Child::own_program()?;
-        command.arg(WORKER_ARGUMENT);
+        command.arg(WORKER_ARGUMENT).envs(shaders::variables(&self.setup.cache));
         match self.parts() {
             Some(parts) => parts.prepare(&mut command, environment)?,
             None => process::set_environment(&mut command, environment),

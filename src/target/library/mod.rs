@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use engine::LibraryEngine;
+pub use engine::MAX_WORKERS;
 use launcher::Launcher;
 use worker::Worker;
 

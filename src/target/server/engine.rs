@@ -189,6 +189,10 @@ impl Engine for WithServer {
         self.engine.wanted_tensors(side, metadata)
     }
 
+    fn expect(&mut self, run: &Run) {
+        self.engine.expect(run);
+    }
+
     fn set_timeout(&mut self, timeout: Timeout) {
         self.engine.set_timeout(timeout);
     }

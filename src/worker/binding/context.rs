@@ -88,12 +88,18 @@ impl Context {
     /// with `true`, afterwards. The context needs the setting `trace`.
     pub fn decode_observed(&mut self, entries: &[Entry], observer: &mut dyn FnMut(&TensorRef, bool) -> bool) -> i32 {
         let (api, handle) = (self.model.api, self.handle);
+        let mut observing = Duration::ZERO;
         let mut relay = |node, is_computed: bool| unsafe {
             // The scheduler asks while an input may still be on its way from another backend.
             (!is_computed).then(|| (api.functions.llama_synchronize)(handle));
-            TensorRef::at(api, node).is_some_and(|node| observer(&node, is_computed))
+            let start = Instant::now();
+            let answer = TensorRef::at(api, node).is_some_and(|node| observer(&node, is_computed));
+            observing += start.elapsed();
+            answer
         };
-        watching::observing(&mut relay, || self.decode(entries))
+        let code = watching::observing(&mut relay, || self.decode(entries));
+        self.decode_time = self.decode_time.saturating_sub(observing);
+        code
     }
 
     /// The sequence, and its flags. A build without partial states saves all of the sequence instead.
