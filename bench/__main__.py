@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import alarms, audits, bugs, coverage, recall, speed
+from . import alarms, audits, bugs, coverage, device, recall, speed
 
 
 def main() -> int:
@@ -54,6 +54,19 @@ def main() -> int:
     command.add_argument("--seed", type=int, default=1)
     command.add_argument("--release", type=Path, metavar="PATH", help="an older pplfuzz, to measure as well")
     command.add_argument("--only", nargs="+", choices=list(coverage.TITLES), help="a verdict needs current and archs")
+    command = commands.add_parser("device", help="a default search on a GPU, beside an older pplfuzz")
+    command.add_argument("side", help="a build that has a GPU, with any flags")
+    command.add_argument("--release", type=Path, metavar="PATH", help="an older pplfuzz")
+    command.add_argument("--seconds", type=int, default=60)
+    command.add_argument("--warm-up", type=int, default=0, metavar="SECONDS", help="of another seed, for the shaders")
+    command.add_argument("--seed", type=int, default=1)
+    command.add_argument("--out", type=Path, metavar="DIR", help="where to keep the logs and the findings")
+    command = commands.add_parser("kernel", help="time to find a kernel's bug that is live in a build, with no hint")
+    command.add_argument("bad", type=Path, help="the build that has it")
+    command.add_argument("fixed", type=Path, help="the same without it")
+    command.add_argument("operation", help="as ggml names it")
+    command.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    command.add_argument("--limit", type=int, default=300, help="seconds of search in a run")
     command = commands.add_parser("soak", help="memory, open files and false alarms over a long campaign")
     command.add_argument("--minutes", type=int, default=30)
     command.add_argument("--jobs", type=int, default=1)
@@ -79,6 +92,10 @@ def main() -> int:
             return audits.measure(given.side, given.seconds, given.seed, given.only)
         case "coverage":
             return coverage.measure(given.minutes, given.seed, given.release, given.only)
+        case "device":
+            return device.speed(given.side, given.release, given.seconds, given.warm_up, given.seed, given.out)
+        case "kernel":
+            return device.kernel_bug(given.bad.resolve(), given.fixed.resolve(), given.operation, given.seeds, given.limit)
         case "soak":
             return alarms.soak(given.minutes, given.jobs)
         case _:

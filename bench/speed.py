@@ -6,7 +6,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .common import REPOSITORY, Json, Word, build, children, heading, megabytes, pplfuzz, result, row, smollm2, start
@@ -40,15 +41,28 @@ def campaign(folder: Path, *words: Word) -> Json:
     return pplfuzz("fuzz", "--seed", 1, "--out", tempfile.mkdtemp(dir=folder), "--json", *words)
 
 
-def small_case_rate(folder: Path, jobs: int) -> float:
+def small_case(folder: Path, jobs: int) -> Json:
     sides = ["--a", f"{SWITCHES} {build(9222)} -ub 64", "--b", f"{SWITCHES} -ub 32", "--expect", "close"]
     small = model(folder, "llama", "width=64")
-    summary = campaign(folder, "-m", small, *sides, "--time", SECONDS, "-j", jobs, "--", *SMALL_CASE, *PINS)
-    return float(summary["comparisons"] / summary["seconds"])
+    return campaign(folder, "-m", small, *sides, "--time", SECONDS, "-j", jobs, "--", *SMALL_CASE, *PINS)
 
 
-def stock_loop(folder: Path) -> list[Row]:
-    ours = small_case_rate(folder, 1)
+def small_case_rate(folder: Path, jobs: int) -> float:
+    return float(small_case(folder, jobs)["comparisons"] / SECONDS)
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Children inherit it."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def stock_rate(folder: Path) -> float:
     command: list[str | Path] = [build(9222) / "bin/llama-perplexity", "-fit", "off", "--no-warmup", *SMALL_CASE, *PINS]
     command += ["-m", model(folder, "llama", "width=64"), "-f", text(folder, 256)]
     began, comparisons = time.monotonic(), 0
@@ -56,13 +70,21 @@ def stock_loop(folder: Path) -> list[Row]:
         for ubatch in ("64", "32"):
             subprocess.run([*command, "-ub", ubatch], capture_output=True, check=True, env=STOCK_ENVIRONMENT)
         comparisons += 1
-    stock = comparisons / (time.monotonic() - began)
+    return comparisons / (time.monotonic() - began)
+
+
+def stock_loop(folder: Path) -> list[Row]:
+    with one_core():
+        summary, stock = small_case(folder, 1), stock_rate(folder)
+    ours, decoding = summary["comparisons"] / SECONDS, summary["timing"]["decoding"]
+    limit = f"{summary['comparisons'] / decoding / stock:.1f} times, as decode takes {decoding / SECONDS:.0%}"
     return [
         (
-            "Comparisons a second, against the stock loop",
-            "12 times",
+            "Comparisons a second on one core, against the stock loop",
+            "20 times",
             f"{ours / stock:.1f} times: {ours:.0f} against {stock:.1f}",
-        )
+        ),
+        ("The same if nothing but `llama_decode` took time", "", limit),
     ]
 
 

@@ -163,6 +163,17 @@ fn merges_shorten_prose_but_not_a_run_of_one_letter() {
 }
 
 #[test]
+fn each_other_kind_of_tokenizer_merges_prose_and_gives_a_perplexity() {
+    let sandbox = Sandbox::new();
+    let prose_bytes = fs::metadata(sandbox.path("prose.txt")).unwrap().len();
+    for kind in ["gemma4", "t5", "rwkv", "plamo2", "bert", "kimi-k2"] {
+        sandbox.run(&format!("model new qwen3 -o m.gguf --pre-tokenizer {kind}")).exits(0);
+        let tokens = perplexity(&sandbox, "m.gguf", "prose.txt").exits(0).json()["tokens"].as_u64().unwrap();
+        assert!((prose_bytes / 2..prose_bytes * 9 / 10).contains(&tokens), "{kind}: {tokens} of {prose_bytes}");
+    }
+}
+
+#[test]
 fn the_twin_of_a_deep_model_of_every_family_is_smaller_and_runs() {
     let sandbox = Sandbox::new();
     for family in sandbox.families() {

@@ -95,9 +95,22 @@ fn assert_every_route_is_travelled(sides: &str) {
         {"remove": {"sequence": 0, "from": 16}},
         to_the_end,
     ]});
+    let idle = |call: &str, sequence: u32| json!({"idle": {"call": call, "sequence": sequence}});
+    let at_the_edges = json!({"steps": [
+        batch(&[part(0, 0, 9)], 1, false, "all"),
+        "forget",
+        idle("reload-empty", 1),
+        batch(&[part(0, 15, 0), part(1, 0, 9)], 1, false, "all"),
+        idle("remove-nothing", 0),
+        idle("copy-to-itself", 1),
+        idle("shift-by-zero", 0),
+        idle("invalid-batches", 0),
+        {"remove-from-all": {"from": 7}},
+        to_the_end,
+    ]});
     let in_other_mode = json!({"steps": [{"embeddings": {"on": true}}, {"adapter": {"on": true}}, to_the_end]});
     let named = routes.as_object().unwrap().iter().map(|(name, numbers)| (name.as_str(), json!({name: numbers})));
-    for (name, route) in named.chain([("slots", slots), ("modes", in_other_mode)]) {
+    for (name, route) in named.chain([("slots", slots), ("edges", at_the_edges), ("modes", in_other_mode)]) {
         let finding = edited(&sandbox, &plain, name, |case| {
             case["b"]["route"] = route.clone();
             if name == "modes" {

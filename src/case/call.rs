@@ -45,6 +45,15 @@ pub enum ContextCall {
     Save(State),
     Restore(State),
     Clear,
+    Forget,
+    /// llama.cpp may decline it, so each sequence's own removal follows.
+    RemoveFromAll {
+        from: u32,
+    },
+    ReloadEmpty {
+        sequence: u32,
+    },
+    InvalidBatches,
     Shift {
         sequence: u32,
         by: i32,

@@ -11,8 +11,10 @@ const SECONDS_PER_THREAD_LAYER_PASS: f64 = 2e-4;
 const INDEXER_WIDTH: f64 = 2048.0;
 const SECONDS_PER_PROBABILITY: f64 = 5e-6;
 const SECONDS_PER_CONTEXT: f64 = 2e-3;
-const DEVICE_SECONDS_PER_CONTEXT: f64 = 1e-2;
-const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 3e-4;
+const DEVICE_SECONDS_PER_CONTEXT: f64 = 3e-2;
+const DEVICE_SECONDS_PER_LAYER_PASS: f64 = 4e-4;
+/// Where the CPU and a device hand a layer's values to each other, each waits for its turn.
+const SHARED_SECONDS_PER_LAYER_PASS: f64 = 1e-3;
 /// The CPU writes each pass's mask, and scores the logits.
 const SECONDS_PER_MASKED_CELL: f64 = 1e-9;
 const SECONDS_PER_LOGIT: f64 = 5e-9;
@@ -22,7 +24,7 @@ const AUDIT_SECONDS_PER_VALUE: f64 = 1e-8;
 /// The nodes of a layer hold about this many times its width.
 const WIDTHS_A_LAYER: f64 = 24.0;
 /// To make a model, load it and sum its weights up.
-const SECONDS_PER_PARAMETER: f64 = 8e-9;
+pub const SECONDS_PER_PARAMETER: f64 = 8e-9;
 
 struct Work {
     tokens: f64,
@@ -51,7 +53,8 @@ fn answering(run: &Run, model: &ModelFacts) -> f64 {
 pub fn seconds_with_device(run: &Run, model: &ModelFacts, chunks: usize, speedup: f64) -> f64 {
     let Work { tokens, cells, multiplies, layer_passes } = work(run, model, chunks);
     let computing = if needs_cpu(run, model) {
-        seconds(run, model, chunks)
+        let is_shared = !run.side.knobs.is(Knob::Devices, "none");
+        seconds(run, model, chunks) + if is_shared { layer_passes * SHARED_SECONDS_PER_LAYER_PASS } else { 0.0 }
     } else {
         let on_cpu = cells * SECONDS_PER_MASKED_CELL + f64::from(model.vocabulary) * SECONDS_PER_LOGIT;
         multiplies * SECONDS_PER_MULTIPLY / speedup + tokens * on_cpu
@@ -70,11 +73,6 @@ pub fn device_audit_seconds(run: &Run, model: &ModelFacts, chunks: usize) -> f64
     let scores = if run.side.knobs.is(Knob::FlashAttention, "on") { 0.0 } else { 2.0 * f64::from(model.heads) * cells };
     let values = tokens * f64::from(model.layers) * (WIDTHS_A_LAYER * f64::from(model.width) + scores);
     values * AUDIT_SECONDS_PER_VALUE + layer_passes * AUDIT_SECONDS_PER_LAYER_PASS
-}
-
-/// Beside a device's speed, this is most of what a large model's only case costs.
-pub fn first_use_seconds(model: &ModelFacts) -> f64 {
-    model.parameters as f64 * SECONDS_PER_PARAMETER
 }
 
 /// Whether a build with a device leaves much of the run to the CPU.

@@ -48,7 +48,7 @@ impl Liberties {
             Remove { sequence, .. } if (1..=self.snapshots).contains(&removed) && is_deep(sequence) => {
                 Some(Liberty::DeepRollback)
             }
-            Abort { .. } if self.snapshots > 0 => Some(Liberty::DeepRollback),
+            Abort { .. } | RemoveFromAll { from: 1.. } if self.snapshots > 0 => Some(Liberty::DeepRollback),
             Checkpoint { on_device: true, .. } => Some(Liberty::DeviceCheckpoint),
             Copy { from, .. } if self.rolled_back.contains(from) => Some(Liberty::CopiedRollback),
             Keep { .. } => Some(Liberty::Keep),

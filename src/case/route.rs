@@ -164,6 +164,7 @@ impl Route {
             Step::Copy { .. } => Some(Relation::Copy),
             Step::Restore { .. } | Step::Rollback { .. } => Some(Relation::Restore),
             Step::Remove { from, .. } if *from != Some(0) => Some(Relation::Redo),
+            Step::RemoveFromAll { from: 1.. } => Some(Relation::Redo),
             _ => None,
         });
         let completions = self.history.iter().flat_map(History::completions);

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::liberty::{Liberties, Liberty};
-use super::{Batching, Call, Content, ContextCall, Draft, Mode, Outputs, Part, Span, State, Step};
+use super::{Batching, Call, Content, ContextCall, Draft, Idle, Mode, Outputs, Part, Span, State, Step};
 
 /// Some models change their attention at position 8,192, so a shift across that is no longer harmless.
 pub const MAX_SHIFTED_POSITION: u32 = 8000;
@@ -163,10 +163,19 @@ impl Sequences {
                 self.checkpoints[sequence as usize] = None;
                 ContextCall::Restore(State::Sequence(sequence))
             }
-            Step::Clear => {
+            Step::Clear | Step::Forget => {
                 (self.held, self.checkpoints) = Default::default();
-                ContextCall::Clear
+                if *step == Step::Clear { ContextCall::Clear } else { ContextCall::Forget }
             }
+            Step::RemoveFromAll { from } => return self.remove_from_all(from),
+            Step::Idle { call, sequence } => match (call, self.held(sequence).end()) {
+                (Idle::RemoveNothing, end) => self.truncate(sequence, end),
+                (Idle::CopyToItself, _) => ContextCall::Copy { from: sequence, to: sequence },
+                (Idle::ShiftByZero, _) if !self.can_shift => return Some(Vec::new()),
+                (Idle::ShiftByZero, _) => ContextCall::Shift { sequence, by: 0 },
+                (Idle::ReloadEmpty, end) => (end == 0).then_some(ContextCall::ReloadEmpty { sequence })?,
+                (Idle::InvalidBatches, _) => ContextCall::InvalidBatches,
+            },
             Step::SaveAll => {
                 self.live().next()?;
                 self.saved_whole = Some(self.held.clone());
@@ -221,6 +230,13 @@ impl Sequences {
         } else {
             ContextCall::Remove { sequence, from: held.start + from }
         }
+    }
+
+    fn remove_from_all(&mut self, from: u32) -> Option<Vec<Call>> {
+        let longer = Vec::from_iter(self.live().filter(|sequence| self.held(*sequence).end() > from));
+        (!longer.is_empty() && self.live().all(|sequence| self.held(sequence).start == 0)).then_some(())?;
+        let each = longer.into_iter().map(|sequence| self.truncate(sequence, from));
+        Some([ContextCall::RemoveFromAll { from }].into_iter().chain(each).map(Call::Context).collect())
     }
 
     fn shift(&mut self, sequence: u32, to: u32) -> Option<Vec<Call>> {
@@ -412,6 +428,8 @@ mod tests {
             vec![checkpoint, Step::Shift { sequence: 0, to: 1 }, rollback],
             vec![Step::Adapter { on: true }, draft(1), Step::decode(1, None)],
             vec![Step::Overfill { sequence: 0 }],
+            vec![Step::Idle { call: Idle::ReloadEmpty, sequence: 0 }],
+            vec![Step::Shift { sequence: 0, to: 3 }, Step::RemoveFromAll { from: 1 }],
             vec![Step::Cut { draft: Draft { sequence: 0, tokens: 2 }, to: 5 }],
         ] {
             let (mut sequences, last) = (Sequences::new(batching(), true), steps.pop().unwrap());

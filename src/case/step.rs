@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Idle;
+
 /// Positions count from the start of the chunk. A draft is tokens from the chunk's far end, which stand for a rejected
 /// guess or another user's text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -93,6 +95,16 @@ pub enum Step {
     Adapter {
         on: bool,
     },
+    /// Removes the tokens of every sequence from position `from` on, in one call.
+    RemoveFromAll {
+        from: u32,
+    },
+    /// Clears the memory, and leaves the old values in its buffers.
+    Forget,
+    Idle {
+        call: Idle,
+        sequence: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -164,6 +176,9 @@ impl Step {
             Step::Overfill { .. } => "a llama_decode with no slot",
             Step::Embeddings { .. } => "llama_set_embeddings",
             Step::Adapter { .. } => "llama_set_adapters_lora",
+            Step::RemoveFromAll { .. } => "llama_memory_seq_rm of any sequence",
+            Step::Forget => "llama_memory_clear without its data",
+            Step::Idle { call, .. } => call.name(),
         })
     }
 
@@ -184,9 +199,8 @@ impl Step {
             }
             Step::Batch { parts, .. } => parts.iter_mut().map(|part| &mut part.sequence).collect(),
             Step::Copy { from, to } => vec![from, to],
-            Step::Clear | Step::SaveAll | Step::RestoreAll | Step::Embeddings { .. } | Step::Adapter { .. } => {
-                Vec::new()
-            }
+            Step::Clear | Step::Forget | Step::RemoveFromAll { .. } | Step::SaveAll | Step::RestoreAll => Vec::new(),
+            Step::Embeddings { .. } | Step::Adapter { .. } => Vec::new(),
             Step::Draft(draft) | Step::Cut { draft, .. } | Step::Abort { draft, .. } => vec![&mut draft.sequence],
             Step::Remove { sequence, .. }
             | Step::Keep { sequence }
@@ -195,6 +209,7 @@ impl Step {
             | Step::Checkpoint { sequence, .. }
             | Step::Rollback { sequence }
             | Step::Overfill { sequence }
+            | Step::Idle { sequence, .. }
             | Step::Shift { sequence, .. } => vec![sequence],
         }
     }
@@ -220,6 +235,7 @@ impl Step {
             Step::Draft(Draft { tokens: number, .. }) | Step::Shift { to: number, .. } => vec![number],
             Step::Cut { draft, to: number } | Step::Abort { draft, after: number } => vec![&mut draft.tokens, number],
             Step::Remove { from, .. } => from.iter_mut().collect(),
+            Step::RemoveFromAll { from } => vec![from],
             _ => Vec::new(),
         };
         numbers.into_iter().filter(|number| **number > 0).collect()
@@ -298,6 +314,9 @@ impl fmt::Display for Step {
             Step::Overfill { sequence } => write!(f, "fill the cache with sequence {sequence}, and drop that"),
             Step::Embeddings { on } => write!(f, "turn embeddings {}", state(on)),
             Step::Adapter { on } => write!(f, "turn a LoRA adapter {}", state(on)),
+            Step::RemoveFromAll { from } => write!(f, "remove all from position {from} in every sequence"),
+            Step::Forget => f.write_str("clear the memory, but not its data"),
+            Step::Idle { call, sequence } => write!(f, "try {}{}", call.name(), of(sequence)),
         }
     }
 }

@@ -229,6 +229,9 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     if let (true, Some(teacher)) = (arguments.aim.apply(&mut search, &builds, teacher.as_ref(), ready)?, teacher) {
         let base = options.base.as_ref().map(|base| arguments.keys.teacher(base, variables)).transpose()?;
         search.catalog = Some(Catalog::new(teacher, base, &search.families, &mut Random::seed_from_u64(seed)));
+    } else if let Some(base) = options.base.as_ref().filter(|_| !arguments.family.is_empty()) {
+        let [teacher, base] = [&builds[0], base].map(|build| arguments.keys.teacher(build, variables));
+        search.catalog = Some(Catalog::for_sweep(teacher?, base?, &search.families));
     }
 
     let mut progress = Progress::new(&options, &builds, start, arguments.common.json).of_search(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Harness, Mode};
+use super::{Harness, Mode, Which};
 use crate::case::Case;
 use crate::error::Result;
 use crate::result::{Comparison, Rate, Verdict};
@@ -21,6 +21,15 @@ pub struct Confirmation {
     pub hit: Option<Comparison>,
 }
 
+/// A failure, NaN or a wrong node is a fault whatever the other side gives, so that side can keep its worker.
+fn only_side_at_fault(comparison: &Comparison) -> Option<Which> {
+    match [&comparison.a, &comparison.b].map(|side| side.is_faulty() || side.wrong_node().is_some()) {
+        [true, false] => Some(Which::A),
+        [false, true] => Some(Which::B),
+        _ => None,
+    }
+}
+
 impl Harness {
     /// Runs the case up to 10 times, each in fresh processes. With `like`, only that kind of fault is a hit.
     pub fn confirm(&mut self, case: &Case, like: Option<&Comparison>) -> Result<Confirmation> {
@@ -28,7 +37,10 @@ impl Harness {
         let start = self.clock().now();
         self.set_timeout(Timeout::Full);
         while confirmation.rate.runs < MAX_RUNS {
-            self.restart();
+            match confirmation.hit.as_ref().and_then(only_side_at_fault) {
+                Some(which) => self.restart_side(which),
+                None => self.restart(),
+            }
             let comparison = match &confirmation.hit {
                 None => self.compare(case, Mode::MeasureNoise)?,
                 Some(first) => self.compare_again(case, first)?,

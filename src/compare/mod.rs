@@ -114,8 +114,12 @@ impl Harness {
 
     /// Ends all workers, so that the next runs are in fresh processes.
     pub fn restart(&mut self) {
-        self.engines.iter_mut().for_each(|engine| engine.restart());
-        self.recent = Default::default();
+        [Which::A, Which::B].into_iter().for_each(|which| self.restart_side(which));
+    }
+
+    fn restart_side(&mut self, which: Which) {
+        self.engines[which as usize].restart();
+        self.recent[which as usize].clear();
     }
 
     /// Lets side B's worker start while side A's does.

@@ -4,7 +4,7 @@ use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::numbers;
-use crate::case::{Batching, Draft, MAX_SHIFTED_POSITION, Outputs, Part, Route, Run, Sequences, Step, rules};
+use crate::case::{Batching, Draft, Idle, MAX_SHIFTED_POSITION, Outputs, Part, Route, Run, Sequences, Step, rules};
 use crate::model::ModelFacts;
 
 const MOST_STEPS: u32 = 400;
@@ -39,10 +39,13 @@ enum Event {
     Overfill,
     Embed,
     Adapt,
+    /// All slots lose their tails, or all that they hold.
+    Sweep,
+    Idle,
 }
 
 /// Each with the percentage of routes that have it, and its weight there.
-const EVENTS: [(Event, u32, u32); 15] = [
+const EVENTS: [(Event, u32, u32); 17] = [
     (Event::Grow, 100, 12),
     (Event::Replace, 70, 2),
     (Event::Edit, 40, 3),
@@ -58,6 +61,8 @@ const EVENTS: [(Event, u32, u32); 15] = [
     (Event::Overfill, 10, 1),
     (Event::Embed, 10, 2),
     (Event::Adapt, 10, 2),
+    (Event::Sweep, 15, 1),
+    (Event::Idle, 20, 3),
 ];
 
 pub struct Scene<'a> {
@@ -285,6 +290,18 @@ impl<R: Rng> Writer<'_, R> {
             }
             Event::Embed => self.in_other_mode(sequence, |on| Step::Embeddings { on }),
             Event::Adapt => self.in_other_mode(sequence, |on| Step::Adapter { on }),
+            Event::Sweep => {
+                let tail = held.end().saturating_sub(numbers::boundary(1, held.end(), self.random));
+                let all = if other == 0 { Step::RemoveFromAll { from: 0 } } else { Step::Forget };
+                self.push(if is_heads { Step::RemoveFromAll { from: tail } } else { all });
+            }
+            Event::Idle => {
+                let call = Idle::ALL.choose(self.random).copied().unwrap_or(Idle::RemoveNothing);
+                if !self.push(Step::Idle { call, sequence }) && is_heads {
+                    self.drop_slot(sequence);
+                    self.push(Step::Idle { call, sequence });
+                }
+            }
             Event::Fork => {}
         }
     }
@@ -314,7 +331,7 @@ mod tests {
         assert!(routes.iter().all(|route| route.fits(batching)));
         let name = |step: &Step| format!("{step:?}").split([' ', '(']).next().map(String::from);
         let kinds = BTreeSet::from_iter(routes.iter().flat_map(|route| &route.steps).map(name));
-        assert_eq!(kinds.len(), 19, "{kinds:?}");
+        assert_eq!(kinds.len(), 22, "{kinds:?}");
         assert!(routes.iter().any(|route| route.steps.len() >= 200));
         assert!(routes.iter().any(|route| route.text_mode().adapter));
         let takes_liberties = |route: &&Route| !Run { route: (*route).clone(), ..run.clone() }.liberties().is_empty();

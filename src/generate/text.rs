@@ -18,6 +18,7 @@ pub const SEEDS: &[&str] =
 const MAX_HUGE_BYTES: u32 = 1 << 20;
 /// Exhausts an 8 MiB stack at 256 bytes a character, and keeps a text of all classes to a quarter of a megabyte.
 const SURVEY_RUN_BYTES: usize = 32 << 10;
+const VARIED_FRAGMENTS: usize = 96;
 
 const ALPHABETS: &[RangeInclusive<char>] = &[
     'a'..='z',
@@ -118,6 +119,17 @@ impl Texts {
         units.shuffle(random);
         let runs = units.iter().flat_map(|unit| unit.repeat(SURVEY_RUN_BYTES / unit.len()).into_bytes());
         start.iter().copied().chain(runs).collect::<Vec<u8>>().into()
+    }
+
+    /// A little of everything, in about 12 kB: each kind of fragment, and short runs of each class beside each other.
+    pub fn of_every_kind(&self, start: &Text, vocabulary: &[Vec<u8>], random: &mut impl Rng) -> Text {
+        let mut text = start.to_vec();
+        for kind in (0..=LOOKALIKE).cycle().take(VARIED_FRAGMENTS) {
+            text.extend(self.fragment(kind, spread(1, 512, random) as usize, vocabulary, random));
+            let unit = RUN_CLASSES.choose(random).and_then(|class| class.choose(random)).unwrap_or(&" ");
+            text.extend(unit.repeat(spread(1, 40, random) as usize).bytes());
+        }
+        text.into()
     }
 
     /// Up to 1 MB, mostly of a few very long runs.

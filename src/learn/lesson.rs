@@ -248,7 +248,7 @@ impl Lesson<'_> {
     }
 }
 
-fn with_number(setting: &str, dimension: Dimension, value: u32) -> String {
+pub fn with_number(setting: &str, dimension: Dimension, value: u32) -> String {
     let pieces = setting.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let replaced = |piece: &str| match dimensions_in(piece).eq([dimension]) {
         true => piece.replace(dimension.name(), &value.to_string()),

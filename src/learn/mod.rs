@@ -1,5 +1,6 @@
 //! Learns from a build how to make a model of each of its architectures. docs/models.md describes the method.
 
+mod depths;
 mod draft;
 mod fit;
 mod keys;
@@ -71,12 +72,21 @@ impl Teacher {
         Teacher { build: build.clone(), variables: variables.clone(), hints, shelf }
     }
 
-    /// Those that it can teach, and that no hand-written family covers.
-    pub fn architectures(&self) -> Vec<String> {
+    /// Those that it can teach.
+    pub fn all_architectures(&self) -> Vec<String> {
         let capabilities = self.build.capabilities();
+        capabilities
+            .architectures
+            .iter()
+            .filter(|name| capabilities.teaches && Blueprint::is_name(name))
+            .cloned()
+            .collect()
+    }
+
+    /// Those of them that no hand-written family covers.
+    pub fn architectures(&self) -> Vec<String> {
         let is_written = |name: &str| Family::all_written().any(|family| family.name() == name);
-        let all = capabilities.architectures.iter().filter(|_| capabilities.teaches);
-        all.filter(|name| Blueprint::is_name(name) && !is_written(name)).cloned().collect()
+        self.all_architectures().into_iter().filter(|name| !is_written(name)).collect()
     }
 
     /// It must stay on its thread, as its worker ends with that.
@@ -113,6 +123,18 @@ impl Pupil<'_> {
             }
         })?;
         Ok(learned.map(Family::learned))
+    }
+
+    /// The family at the depths of its real models, as far as the build can list their tensors.
+    pub fn deeper(&mut self, family: &Family) -> Result<Vec<Family>> {
+        let Some(blueprint) = family.blueprint() else { return Ok(Vec::new()) };
+        let name = format!("{}-depths", family.name());
+        let deep =
+            self.teacher.shelf.get_or_make(&name, || match depths::deep_blueprints(&mut self.probe, blueprint) {
+                Err(Miss::Error(error)) => Err(error),
+                deep => Ok(deep.unwrap_or_default()),
+            })?;
+        Ok(deep.into_iter().map(|blueprint| Family::learned(Arc::new(blueprint))).collect())
     }
 
     /// Empty where the build can't run the family, or can't show its graph.

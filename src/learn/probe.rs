@@ -80,9 +80,11 @@ impl Probe {
 
     /// `untried` keys get a value that the loader complains of if it reads them.
     pub fn tensors(&mut self, blueprint: &Blueprint, shape: &Shape, untried: Vec<String>) -> Answer<WantedTensors> {
-        let mut metadata: Header = blueprint.metadata(shape).map_err(Miss::Failed)?;
-        metadata.metadata.extend(untried.into_iter().map(|key| (key, Value::unreadable())));
-        Ok(self.engine.wanted_tensors(&self.side, &metadata.with_tokenizer(shape[&Dimension::Vocabulary]))?)
+        Ok(self.engine.wanted_tensors(&self.side, &metadata(blueprint, shape, untried)?)?)
+    }
+
+    pub fn size_name(&mut self, blueprint: &Blueprint, shape: &Shape) -> Answer<String> {
+        Ok(self.engine.size_name(&self.side, &metadata(blueprint, shape, Vec::new())?)?)
     }
 
     /// Gives the draft each key that the loader asks for on the way.
@@ -132,6 +134,12 @@ impl Probe {
         let traced = self.engine.trace(&self.run_of(recipe)?, &RunOptions::fresh(KeptRows::Nothing), 0)?;
         Ok(traced.map(|(_, graph)| graph).unwrap_or_default())
     }
+}
+
+fn metadata(blueprint: &Blueprint, shape: &Shape, untried: Vec<String>) -> Answer<Header> {
+    let mut metadata = blueprint.metadata(shape).map_err(Miss::Failed)?;
+    metadata.metadata.extend(untried.into_iter().map(|key| (key, Value::unreadable())));
+    Ok(metadata.with_tokenizer(shape[&Dimension::Vocabulary]))
 }
 
 /// In F32, at the blueprint's own shape.

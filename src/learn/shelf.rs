@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::case::fingerprint;
 use crate::error::Result;
 
-/// Each takes about a megabyte.
+/// Each takes up to ten megabytes.
 const KEPT_BUILDS: usize = 32;
 
 pub struct Shelf(PathBuf);

@@ -14,7 +14,14 @@ use super::{Header, Recipe, Shape, Tensor, TensorType, Value};
 
 /// No architecture comes near, and a stored file must not keep us busy.
 const MOST_ENTRIES: usize = 4096;
-const LAYER_COUNTS: &[u32] = &[1, 2, 3, 4, 5, 6, 7, 8];
+static LAYER_COUNTS: [u32; 128] = {
+    let (mut counts, mut index) = ([0; 128], 0);
+    while index < counts.len() {
+        counts[index] = index as u32 + 1;
+        index += 1;
+    }
+    counts
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

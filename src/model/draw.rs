@@ -85,6 +85,21 @@ fn shallow_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
     }
 }
 
+/// Devices leave attention to the CPU for heads that are smaller than any real model's, so those are rare.
+fn device_heads(range: &Range, rng: &mut impl Rng) -> Option<&'static [u32]> {
+    let is_head = matches!(range.dimension, Dimension::HeadSize | Dimension::WindowHeadSize);
+    let least = pick(&[0, 64, 64, 64, 64, 128, 128, 128], rng);
+    Some(&range.drawn[range.drawn.partition_point(|size| *size < least)..]).filter(|sizes| is_head && !sizes.is_empty())
+}
+
+fn narrow_device_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
+    device_heads(range, rng).unwrap_or_else(|| values_for_length(range, rng))
+}
+
+fn wide_device_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
+    device_heads(range, rng).unwrap_or_else(|| shallow_values(range, rng))
+}
+
 /// What real models have, where that is more than the small ones do.
 fn real_values(range: &Range, rng: &mut impl Rng) -> &'static [u32] {
     use Dimension::*;
@@ -173,14 +188,15 @@ impl Family {
         most: u64,
         rng: &mut impl Rng,
     ) -> Option<Recipe> {
-        match rng.random_range(0..4u32) {
-            0 if most > LARGE => {
-                self.draw_real(weights, pinned, most, rng).or_else(|| self.draw_shallow(weights, pinned, rng))
+        let size = if most > LARGE { rng.random_range(0..3u32) } else { 0 };
+        let real = (size == 2).then(|| self.draw_real(weights, pinned, most, rng)).flatten();
+        real.or_else(|| {
+            let plain = self.draw_all_but_shape(weights, rng);
+            match size {
+                0 => first_within(2 * MEDIUM, self.shapes(plain, pinned, narrow_device_values, rng)),
+                _ => first_within(LARGE, self.shapes(plain, pinned, wide_device_values, rng)),
             }
-            1 if most > LARGE => self.draw_shallow(weights, pinned, rng),
-            2 => self.draw_for_length(weights, pinned, rng),
-            _ => self.draw_small(weights, pinned, rng),
-        }
+        })
     }
 
     fn draw_all_but_shape(&self, weights: WeightType, rng: &mut impl Rng) -> Recipe {

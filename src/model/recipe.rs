@@ -117,8 +117,9 @@ impl Recipe {
             return Err(ModelError::Version { found: self.version, supported: Self::VERSION });
         }
         let family = self.family()?;
-        if !PRE_TOKENIZERS.contains(&self.pre_tokenizer.as_str()) {
-            return Err(ModelError::unknown("pre-tokenizer", &self.pre_tokenizer, PRE_TOKENIZERS.iter().copied()));
+        let tokenizers = || PRE_TOKENIZERS.iter().copied().chain(tokenizer::rare_tokenizers());
+        if tokenizers().all(|known| known != self.pre_tokenizer) {
+            return Err(ModelError::unknown("pre-tokenizer", &self.pre_tokenizer, tokenizers()));
         }
         if let Some(unknown) = self.options.iter().find(|option| !family.options().contains(&option.as_str())) {
             return Err(ModelError::unknown(

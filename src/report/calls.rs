@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use crate::case::{Batching, Call, Case, Content, ContextCall, Draft, Outputs, Run, Sequences, Span, State, Step};
+use crate::case::{
+    self, Batching, Call, Case, Content, ContextCall, Draft, Outputs, Run, Sequences, Span, State, Step,
+};
 
 /// More calls of one step than this become a loop.
 const MAX_STRAIGHT_CALLS: usize = 2;
@@ -38,7 +40,8 @@ impl Needs {
         let is_free_form = case.runs().any(|run| run.route.is_free_form());
         let beside = is_free_form || case.runs().any(|run| run.route.shares_calls());
         let prompts = any_step(|step| {
-            matches!(step, Remove { .. } | Cut { .. } | Rollback { .. } | Abort { .. })
+            matches!(step, Remove { .. } | RemoveFromAll { .. } | Cut { .. } | Rollback { .. } | Abort { .. })
+                || matches!(step, Idle { call: case::Idle::RemoveNothing, .. })
                 || matches!(step, Batch { outputs: Outputs::Last | Outputs::Few, .. })
         });
         Needs {
@@ -70,7 +73,8 @@ pub fn statements(run: &Run, needs: Needs, model: usize, refused: &'static str) 
     if run.route.is_plain() {
         writer.plain(together(run));
     }
-    if run.route.latest_start() > 0 {
+    let shifts_by_zero = |step: &Step| matches!(step, Step::Idle { call: case::Idle::ShiftByZero, .. });
+    if run.route.latest_start() > 0 || run.route.steps.iter().any(shifts_by_zero) {
         writer.lines.extend(CAN_SHIFT.map(String::from));
     }
     if run.route.steps.iter().any(|step| matches!(step, Step::Adapter { .. })) {
@@ -327,6 +331,29 @@ impl Writer {
                 self.checked(&format!("{prefix}set_data{suffix}(context, {name}, {size}{arguments})"), "restoring")
             }
             ContextCall::Clear => CLEAR.into(),
+            ContextCall::Forget => "llama_memory_clear(memory, false);".into(),
+            ContextCall::RemoveFromAll { from } => format!("llama_memory_seq_rm(memory, -1, {from}, -1);"),
+            ContextCall::ReloadEmpty { sequence } => {
+                return vec![
+                    format!(
+                        "{} = llama_state_seq_get_size(context, {sequence});",
+                        self.declare("size_t ", "empty_bytes")
+                    ),
+                    format!("{} = malloc(empty_bytes);", self.declare("uint8_t *", "empty")),
+                    format!("if (llama_state_seq_get_data(context, empty, empty_bytes, {sequence}))"),
+                    format!("    llama_state_seq_set_data(context, empty, empty_bytes, {sequence});"),
+                ];
+            }
+            ContextCall::InvalidBatches => {
+                return vec![
+                    format!("{} = llama_batch_init(1, 0, 1);", self.declare("struct llama_batch ", "invalid")),
+                    self.checked("(llama_decode(context, invalid) < 0)", "refusing an empty batch"),
+                    "invalid.token[0] = llama_vocab_n_tokens(llama_model_get_vocab(model)), invalid.n_tokens = 1;"
+                        .into(),
+                    "invalid.pos[0] = invalid.seq_id[0][0] = invalid.logits[0] = 0, invalid.n_seq_id[0] = 1;".into(),
+                    self.checked("(llama_decode(context, invalid) < 0)", "refusing an unknown token"),
+                ];
+            }
             ContextCall::Shift { sequence, by } => {
                 format!("if (can_shift) llama_memory_seq_add(memory, {sequence}, -1, -1, {by});")
             }

@@ -1,6 +1,6 @@
 //! Shares a job's time out among chunk lengths, and says which candidates cost too much.
 
-use super::scheduler::Candidate;
+use super::candidate::Candidate;
 use crate::case::{Knob, Knobs, Model, Relation, Run, Side, Text, cost};
 use crate::generate::{Length, Stretch};
 use crate::model::ModelFacts;
@@ -10,7 +10,9 @@ const SHARES: [f64; 5] = [24.0, 18.0, 38.0, 14.0, 6.0];
 /// A device makes long chunks cheap, and has kernels that only they reach.
 const DEVICE_SHARES: [f64; 5] = [14.0, 18.0, 30.0, 36.0, 2.0];
 /// On a device, a case of any length waits this long for contexts and passes, however small its model is.
-const LEAST_TYPICAL_DEVICE_SECONDS: [f64; 5] = [0.03, 0.05, 0.1, 0.25, 0.0];
+const LEAST_TYPICAL_DEVICE_SECONDS: [f64; 5] = [0.07, 0.1, 0.2, 0.4, 0.0];
+/// For making a model that several cases share there, and for its longest usual case.
+const MODEL_SECONDS_ON_DEVICE: f64 = 0.8;
 /// A device is taken to be this many times as fast as it has proved, since a small case proves little.
 const OPTIMISM: f64 = 4.0;
 /// Over one core, where no clock may be read.
@@ -89,7 +91,7 @@ impl Budget {
         let starting = match stretch {
             // Where every case starts servers, that tells none of them apart.
             Some(Stretch::Server) => SERVERS_SECONDS,
-            Some(Stretch::Large) if self.has_device => cost::first_use_seconds(facts),
+            Some(Stretch::Large) if self.has_device => facts.parameters as f64 * cost::SECONDS_PER_PARAMETER,
             _ => 0.0,
         };
         starting + runs + auditing + 2.0 * cost::tokenizing_seconds(&case.a.text)
@@ -137,12 +139,14 @@ impl Budget {
 
     /// The most parameters at which a case of one usual ubatch is estimated at no more than this.
     pub fn parameters_for(&self, seconds: f64) -> u64 {
-        (seconds * self.speedup / (2.0 * 512.0 * cost::SECONDS_PER_MULTIPLY)) as u64
+        // Beside a device's speed, to make the model is much of its case.
+        let making = if self.has_device { 2.0 * cost::SECONDS_PER_PARAMETER } else { 0.0 };
+        (seconds / (making + 2.0 * 512.0 * cost::SECONDS_PER_MULTIPLY / self.speedup)) as u64
     }
 
     /// The same for a model that is to take cases of every length, where a device does the work.
     pub fn parameters_on_device(&self) -> Option<u64> {
-        self.has_device.then(|| self.parameters_for(self.typical_seconds(Length::Medium)))
+        self.has_device.then(|| self.parameters_for(MODEL_SECONDS_ON_DEVICE))
     }
 
     pub fn fits_in(&self, length: Length, estimate: f64, seconds_left: f64) -> bool {

@@ -8,7 +8,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 
 use crate::error::Result;
 use crate::learn::{LeftOut, Operations, Pupil, Teacher};
-use crate::model::{Family, Tensor, WeightType};
+use crate::model::{Family, Recipe, Tensor, WeightType};
 
 /// A family that the base lacks, or has another graph for, weighs this many times as much.
 const CHANGED: f64 = 30.0;
@@ -18,6 +18,9 @@ const OWN_SHARE: f64 = 0.7;
 enum Lead {
     Written(Family),
     Unlearned(String),
+    /// An architecture of the base's, whose models are each held against it once.
+    Options(String),
+    Depths(String),
 }
 
 struct Entry {
@@ -47,13 +50,26 @@ pub enum Surveyed {
     Learned(Family),
     LeftOut(String, LeftOut),
     Written,
+    /// Models that the base has taught. Side A's own lessons pass over whatever it can't run.
+    Swept(Vec<Recipe>),
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn sweeps(architectures: &[String]) -> impl Iterator<Item = Lead> {
+    architectures.iter().cloned().map(Lead::Options).chain(architectures.iter().cloned().map(Lead::Depths))
+}
+
 impl Catalog {
+    /// For a search of named families, which learns no others.
+    pub fn for_sweep(teacher: Teacher, base: Teacher, families: &[Family]) -> Catalog {
+        let mut names = base.all_architectures();
+        names.retain(|name| families.iter().any(|family| family.architecture() == name));
+        Catalog { teacher, base: Some(base), leads: Mutex::new(sweeps(&names).collect()), entries: Mutex::default() }
+    }
+
     /// What the base lacks comes first, and the rest in an order of the seed's, since a short run gets only so far.
     pub fn new(teacher: Teacher, base: Option<Teacher>, written: &[Family], random: &mut impl Rng) -> Catalog {
         let mut names = teacher.architectures();
@@ -61,7 +77,10 @@ impl Catalog {
         let is_new = |name: &String| base.as_ref().is_some_and(|it| it.build.capabilities().lacks_architecture(name));
         let (new, others): (Vec<String>, Vec<String>) = names.into_iter().partition(is_new);
         let leads = new.into_iter().map(Lead::Unlearned).chain(written.iter().cloned().map(Lead::Written));
-        let leads = leads.chain(others.into_iter().map(Lead::Unlearned)).collect();
+        let leads = leads.chain(others.into_iter().map(Lead::Unlearned));
+        let mut of_base = base.as_ref().map(Teacher::all_architectures).unwrap_or_default();
+        of_base.shuffle(random);
+        let leads = leads.chain(sweeps(&of_base)).collect();
         Catalog { teacher, base, leads: Mutex::new(leads), entries: Mutex::default() }
     }
 
@@ -130,6 +149,8 @@ impl Surveyor<'_> {
         let Some(lead) = locked(&self.catalog.leads).pop_front() else { return Ok(None) };
         let (family, surveyed) = match lead {
             Lead::Written(family) => (family, Surveyed::Written),
+            Lead::Options(name) => return self.sweep(&name, false).map(Surveyed::Swept).map(Some),
+            Lead::Depths(name) => return self.sweep(&name, true).map(Surveyed::Swept).map(Some),
             Lead::Unlearned(name) => match self.learn(&name)? {
                 Ok(family) => (family.clone(), Surveyed::Learned(family)),
                 Err(cause) => return Ok(Some(Surveyed::LeftOut(name, cause))),
@@ -140,6 +161,19 @@ impl Surveyor<'_> {
         let is_changed = on_base.is_some_and(|on_base| on_base != operations);
         self.catalog.add(&family, operations, is_changed);
         Ok(Some(surveyed))
+    }
+
+    /// Each model has one option, or none.
+    fn sweep(&mut self, name: &str, is_deep: bool) -> Result<Vec<Recipe>> {
+        let Some(base) = &mut self.of_base else { return Ok(Vec::new()) };
+        let Ok(family) = base.learn(name)? else { return Ok(Vec::new()) };
+        let families = if is_deep { base.deeper(&family)? } else { vec![family] };
+        let recipes = families.iter().flat_map(|family| {
+            let options = family.blueprint().into_iter().flat_map(|blueprint| blueprint.options.keys());
+            let sets = options.map(|option| BTreeSet::from([option.clone()])).chain([BTreeSet::new()]);
+            sets.map(|options| Recipe { options, ..family.recipe(WeightType::F32, 0) })
+        });
+        Ok(recipes.filter(|recipe| recipe.validate().is_ok()).collect())
     }
 
     /// A change may have broken the architecture so badly that only the base can teach it.

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use rand::{Rng, SeedableRng};
 
 use super::Search;
+use super::candidate::Candidate;
 use super::learning::Learning;
 use super::opening::{Opened, Opening};
-use super::scheduler::{Candidate, Scheduler, Took};
+use super::scheduler::{Scheduler, Took};
 use super::skip::Skip;
 use super::stored::Stored;
 use super::texts::{TextWriter, Written};
@@ -144,7 +145,10 @@ impl<'a> Job<'a> {
             if self.may_leave_the_search() && self.take_up_postponed(spare)? {
                 continue;
             }
-            if self.learning.is_due(self.clock.since(self.shared.start)) && !self.scheduler.turns.has_newcomer() {
+            let is_due =
+                self.learning.is_due(self.clock.since(self.shared.start)) && !self.scheduler.turns.has_newcomer();
+            let swept = is_due.then(|| self.learning.next_swept()).flatten();
+            if is_due && swept.is_none() {
                 let family = self.learning.follow_lead(&self.clock, self.events)?;
                 family.into_iter().for_each(|family| self.scheduler.turns.introduce(family));
                 continue;
@@ -158,7 +162,13 @@ impl<'a> Job<'a> {
             {
                 break;
             }
-            if self.step(self.search.time.filter(|_| compared).map(|time| self.shared.start + time))? {
+            let (start, triaging, is_swept) = (self.clock.now(), self.triaging, swept.is_some());
+            let has_compared =
+                self.step(swept, self.search.time.filter(|_| compared).map(|time| self.shared.start + time))?;
+            if is_swept {
+                self.learning.charge(self.clock.since(start).saturating_sub(self.triaging - triaging));
+            }
+            if has_compared {
                 (compared, self.fruitless) = (true, 0);
                 self.learning.note_comparison();
             } else {
@@ -199,10 +209,10 @@ impl<'a> Job<'a> {
     }
 
     /// Says whether a comparison came of it.
-    fn step(&mut self, deadline: Option<Instant>) -> Result<bool> {
+    fn step(&mut self, swept: Option<Recipe>, deadline: Option<Instant>) -> Result<bool> {
         let (start, decoded) = (self.clock.now(), self.decode_time());
         let deadline = deadline.filter(|_| self.regressions.is_empty());
-        let Some((mut candidate, failure)) = self.next_case()? else { return Ok(false) };
+        let Some((mut candidate, failure)) = self.next_case(swept)? else { return Ok(false) };
         if let Some(base) =
             self.shared.options.base.as_ref().filter(|_| self.search.space.is_against_base(&candidate.case))
         {
@@ -306,7 +316,9 @@ impl<'a> Job<'a> {
             return Ok(());
         }
         // Such a failure has said where it is, so it can wait. Silent faults are what the search is for.
-        let can_wait = hit.comparison.failure().is_some_and(Failure::explains_itself) && self.search.time.is_some();
+        // On a device any failure must, since its shrinking uses up workers, and starting those holds up all others.
+        let may_wait = |failure: &Failure| failure.explains_itself() || self.search.space.has_device();
+        let can_wait = hit.comparison.failure().is_some_and(may_wait) && self.search.time.is_some();
         let start = self.clock.now();
         match self.triage(|triage| triage.hit(hit))? {
             Some(_) if is_slow_tokenizer => {}
@@ -348,7 +360,10 @@ impl<'a> Job<'a> {
     }
 
     /// With the failure of a worker that was asked about its text, if there was one.
-    fn next_case(&mut self) -> Result<Option<(Candidate, Option<Failure>)>> {
+    fn next_case(&mut self, swept: Option<Recipe>) -> Result<Option<(Candidate, Option<Failure>)>> {
+        if let Some(recipe) = swept {
+            return self.written(Candidate::against_base(&self.search.space, recipe));
+        }
         if let Some(candidate) = self.regressions.pop_front().or_else(|| self.queue.pop_front()) {
             return Ok(Some((candidate, None)));
         }
@@ -356,9 +371,11 @@ impl<'a> Job<'a> {
         if let Some(opening) = self.openings.pop_front() {
             return self.open(opening, seconds_left);
         }
-        let Some(mut candidate) = self.scheduler.next(&self.harness.setup().models, seconds_left)? else {
-            return Ok(None);
-        };
+        let candidate = self.scheduler.next(&self.harness.setup().models, seconds_left)?;
+        candidate.map_or(Ok(None), |candidate| self.written(candidate))
+    }
+
+    fn written(&mut self, mut candidate: Candidate) -> Result<Option<(Candidate, Option<Failure>)>> {
         self.harness_for(&candidate.case).expect(&candidate.case);
         Ok(match self.writer.write(&mut candidate, &mut self.harness, &mut self.scheduler.random)? {
             Written::Done => Some((candidate, None)),

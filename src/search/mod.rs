@@ -1,6 +1,7 @@
 //! What to try next, and when to stop.
 
 mod budget;
+mod candidate;
 mod catalog;
 mod coverage;
 mod job;
@@ -16,6 +17,7 @@ mod stretches;
 #[cfg(test)]
 mod tests;
 mod texts;
+mod tokenizers;
 mod totals;
 mod usual;
 mod warmth;
@@ -84,9 +86,12 @@ impl Search {
     pub fn lengths(&self) -> Vec<Length> {
         let mut lengths = self.space.lengths(self.models.as_ref().is_some_and(|[a, b]| a != b));
         // No type, shape or operation touches the tokenizer.
-        let is_aimed = self.reach.is_some() || self.aim.is_narrow();
-        lengths.retain(|length| !is_aimed || *length != Length::HugeText);
+        lengths.retain(|length| !self.is_aimed() || *length != Length::HugeText);
         lengths
+    }
+
+    fn is_aimed(&self) -> bool {
+        self.reach.is_some() || self.aim.is_narrow()
     }
 
     fn has_short_cases(&self) -> bool {

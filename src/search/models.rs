@@ -66,8 +66,9 @@ impl<'a> ModelTurns<'a> {
     /// `start`, from 0 to below 1, is where in the list of families this job begins.
     pub fn new(search: &'a Search, start: f64) -> ModelTurns<'a> {
         let families = search.families.clone();
-        let has_first_round =
-            search.guidance.contains(&Guidance::Novelty) && !search.aim.are_types_named && search.models.is_none();
+        let is_free = !search.aim.are_types_named && search.models.is_none();
+        // A device rounds F32 as coarsely as F16.
+        let has_first_round = search.guidance.contains(&Guidance::Novelty) && is_free && !search.space.has_device();
         ModelTurns {
             search,
             turns: [(start * families.len() as f64) as usize; 5],
@@ -155,7 +156,7 @@ impl<'a> ModelTurns<'a> {
             }
             // Real models are quantized, which the later types are.
             Purpose::RealProportions(_) => aim.draw_type(random).max(aim.draw_type(random)),
-            // F32 is no quieter than F16 there, and has the fewest kernels.
+            // They have most of a device's kernels too.
             _ if self.parameters_on_device.is_some() => aim.draw_type(random).max(aim.draw_type(random)),
             _ => aim.draw_type(random),
         };
@@ -173,8 +174,9 @@ impl<'a> ModelTurns<'a> {
         };
         let recipe = match (purpose, on_device) {
             (Purpose::RealProportions(most), _) => family.draw_real(weights, &aim.shape, most, random),
-            (Purpose::LongCase, _) => family.draw_for_length(weights, &aim.shape, random),
             (Purpose::ManyThreads, _) => family.draw_shallow(weights, &aim.shape, random),
+            (Purpose::LongCase, Some(_)) => family.draw_for_device(weights, &aim.shape, 0, random),
+            (Purpose::LongCase, None) => family.draw_for_length(weights, &aim.shape, random),
             (_, Some(most)) => family.draw_for_device(weights, &aim.shape, most, random),
             _ => family.draw_small(weights, &aim.shape, random),
         };

@@ -1,7 +1,7 @@
 //! The first cases of a search from a pasted command: the command as written, against the plainest run.
 
 use super::Search;
-use super::scheduler::Candidate;
+use super::candidate::Candidate;
 use crate::case::{Case, Draw, Expect, Knob, Knobs, Model, Pattern, Relation, Run, Text, cost, rules};
 use crate::compare::Harness;
 use crate::error::Result;

@@ -3,19 +3,21 @@
 use std::collections::{HashMap, HashSet};
 
 use rand::Rng;
-use rand::seq::{IndexedRandom, SliceRandom};
+use rand::seq::IndexedRandom;
 
 use super::Search;
 use super::budget::Budget;
+use super::candidate::{Candidate, twice};
 use super::coverage::{features, kernel_feature, relation_feature};
 use super::models::{ModelTurns, Purpose};
 use super::stretches::Stretches;
+use super::tokenizers::TokenizerTurns;
 use super::warmth::{USUAL_LOSS_SECONDS, Warmth};
-use crate::case::{Case, Knob, Knobs, Model, Relation, Text};
+use crate::case::{Case, Knob, Knobs, Model, Relation};
 use crate::compare::SUSPICIOUS_EXCESS;
 use crate::error::Result;
-use crate::generate::{self, Constraints, Length, Random, Stretch};
-use crate::model::{ModelFacts, PRE_TOKENIZERS, Recipe, SENTENCEPIECE, WeightType};
+use crate::generate::{self, Constraints, Length, Random};
+use crate::model::{ModelFacts, Recipe, WeightType};
 use crate::result::{Comparison, Verdict};
 use crate::target::Models;
 
@@ -71,31 +73,6 @@ pub struct Took {
     pub decoding: f64,
 }
 
-/// A case that still needs its texts.
-pub struct Candidate {
-    pub case: Case,
-    pub facts: ModelFacts,
-    pub length: Length,
-    /// The text of the case that it was mutated from.
-    pub inherited: Option<Text>,
-    pub stretch: Option<Stretch>,
-}
-
-impl Candidate {
-    pub fn new(case: Case, facts: &ModelFacts, length: Length) -> Candidate {
-        Candidate { case, facts: facts.clone(), length, inherited: None, stretch: None }
-    }
-
-    /// Another case on the same model, which the same share of the time pays for.
-    pub fn with_case(&self, case: Case) -> Candidate {
-        Candidate { stretch: self.stretch, ..Candidate::new(case, &self.facts, self.length) }
-    }
-}
-
-pub(super) fn twice(recipe: Recipe) -> [Model; 2] {
-    [recipe.clone(), recipe].map(Model::Generated)
-}
-
 /// What a candidate is made on.
 #[derive(Clone)]
 struct ModelChoice {
@@ -118,8 +95,7 @@ pub struct Scheduler<'a> {
     waiting: Option<Candidate>,
     current: Option<ModelChoice>,
     cases_on_current: u32,
-    /// Those that wait for their turn at a huge text, of which a short run has few.
-    tokenizers: Vec<&'static str>,
+    tokenizers: TokenizerTurns,
     /// Side A of the last candidate on the current model.
     loaded: Knobs,
     visits: HashMap<u64, u32>,
@@ -141,10 +117,6 @@ impl<'a> Scheduler<'a> {
         start: f64,
         pool: Vec<Case>,
     ) -> Scheduler<'a> {
-        let in_turn = |count: usize| (start * count as f64) as usize;
-        // The first round is a survey of patterns, and SentencePiece has none.
-        let mut tokenizers: Vec<&str> = PRE_TOKENIZERS.iter().copied().filter(|name| *name != SENTENCEPIECE).collect();
-        tokenizers.rotate_left(in_turn(PRE_TOKENIZERS.len() - 1));
         Scheduler {
             search,
             random,
@@ -156,7 +128,7 @@ impl<'a> Scheduler<'a> {
             waiting: None,
             current: None,
             cases_on_current: 0,
-            tokenizers,
+            tokenizers: TokenizerTurns::new(start),
             loaded: Knobs::default(),
             visits: HashMap::new(),
             relations_had: HashSet::new(),
@@ -326,11 +298,7 @@ impl<'a> Scheduler<'a> {
     fn tokenizer_model(&mut self) -> Option<Recipe> {
         let family = self.turns.first_family()?.clone();
         let pre_tokenizer = loop {
-            if self.tokenizers.is_empty() || !self.uses(Guidance::Novelty) {
-                self.tokenizers = PRE_TOKENIZERS.to_vec();
-                self.tokenizers.shuffle(&mut self.random);
-            }
-            let name = self.tokenizers.pop().unwrap_or(SENTENCEPIECE);
+            let name = self.tokenizers.next(self.uses(Guidance::Novelty), &mut self.random);
             let promise = self.promise(None, name);
             if self.random.random_bool(promise) {
                 break name.to_owned();

@@ -3,8 +3,9 @@
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
+use super::candidate::{Candidate, twice};
 use super::models::Purpose;
-use super::scheduler::{Candidate, Scheduler, twice};
+use super::scheduler::Scheduler;
 use crate::case::{Case, Relation, cost};
 use crate::error::Result;
 use crate::generate::{self, Constraints, Length, Stretch};

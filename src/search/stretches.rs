@@ -1,6 +1,6 @@
 //! Shares part of a job's time out among the stretches. A case waits until its share has paid for it.
 
-use super::scheduler::Candidate;
+use super::candidate::Candidate;
 use crate::generate::Stretch;
 
 /// What a stretch may take.
@@ -15,7 +15,7 @@ struct Terms {
 
 fn terms(stretch: Stretch, has_device: bool) -> Terms {
     let (share, fewest_cases, most_seconds) = match stretch {
-        Stretch::Large if has_device => (0.15, 6.0, 6.0),
+        Stretch::Large if has_device => (0.2, 4.0, 6.0),
         Stretch::Large => (0.12, 16.0, 20.0),
         Stretch::Threads if has_device => (0.01, 4.0, 5.0),
         Stretch::Threads => (0.08, 24.0, 5.0),

@@ -6,12 +6,12 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::Search;
-use super::scheduler::Candidate;
+use super::candidate::Candidate;
 use crate::case::{Case, Relation, Run, Text, fingerprint};
 use crate::compare::Harness;
 use crate::error::Result;
 use crate::generate::{self, Length, Random, SEEDS, Texts};
-use crate::model::SENTENCEPIECE;
+use crate::model::{SENTENCEPIECE, rare_tokenizers};
 use crate::result::Failure;
 use crate::sys::interrupt;
 
@@ -50,7 +50,10 @@ impl<'a> TextWriter<'a> {
         let bytes = (tokens as f64 * self.bytes_per_token) as usize;
         let Some(mut text) = self.start(candidate, bytes, &vocabulary, random)? else { return Ok(Written::OtherShard) };
         if candidate.length == Length::HugeText {
-            text = match self.surveyed.insert(candidate.case.recipe().map(|recipe| recipe.pre_tokenizer.clone())) {
+            let tokenizer = candidate.case.recipe().map(|recipe| recipe.pre_tokenizer.clone());
+            let is_rare = rare_tokenizers().any(|name| tokenizer.as_deref() == Some(name));
+            text = match self.surveyed.insert(tokenizer) {
+                true if is_rare => self.texts.of_every_kind(&text, &vocabulary, random),
                 true => Texts::runs_of_every_class(&text, random),
                 false => self.texts.huge(&text, &vocabulary, random),
             };

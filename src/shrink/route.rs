@@ -102,13 +102,18 @@ fn simpler(step: &Step) -> Vec<Vec<Step>> {
         Step::Abort { draft, .. } => {
             vec![vec![Step::Draft(draft), Step::Remove { sequence: draft.sequence, from: None }]]
         }
+        Step::Forget => alone(vec![Step::Clear]),
         Step::Checkpoint { sequence, .. } => alone(vec![Step::Checkpoint { sequence, on_device: false }]),
         _ => Vec::new(),
     }
 }
 
-/// The step as a decode of its sequence's text, up to where that stands after it. Earlier ones can then be dropped.
-fn as_decode(route: &Route, index: usize, run: &Run) -> Option<Vec<Step>> {
+/// The step as one for each of its sequences. A decode goes up to where its text stands after the step, so that earlier
+/// ones can then be dropped.
+fn for_each_sequence(route: &Route, index: usize, run: &Run) -> Option<Vec<Step>> {
+    if let Step::RemoveFromAll { from } = route.steps[index] {
+        return Some((0..run.sequences()).map(|sequence| Step::Remove { sequence, from: Some(from) }).collect());
+    }
     let Step::Batch { parts, .. } = &route.steps[index] else { return None };
     let after = route.after(index + 1, run.batching());
     let each = parts.iter().map(|part| match part.text {
@@ -123,7 +128,7 @@ pub fn simpler_steps(shrinker: &mut Shrinker) -> Result<()> {
     let mut index = 0;
     while let Some(step) = shrinker.best.b.route.steps.get(index) {
         let best = &shrinker.best;
-        let instead = as_decode(&best.b.route, index, &best.b).into_iter().chain(simpler(step));
+        let instead = for_each_sequence(&best.b.route, index, &best.b).into_iter().chain(simpler(step));
         let candidates = instead.map(|instead| with_steps(best, |steps| drop(steps.splice(index..=index, instead))));
         index += usize::from(!shrinker.attempt_any(Vec::from_iter(candidates))?);
     }

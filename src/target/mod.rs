@@ -104,6 +104,11 @@ pub trait Engine {
         Err(Stop::unsupported(Stage::Load, "this engine can't ask for a model's tensors"))
     }
 
+    /// What the build calls the size of a model with this metadata.
+    fn size_name(&mut self, _side: &Side, _metadata: &Header) -> Result<String, Stop> {
+        Err(Stop::unsupported(Stage::Load, "this engine can't ask for a model's size"))
+    }
+
     /// The run will come soon, so a process that is slow to start may do so meanwhile.
     fn expect(&mut self, _run: &Run) {}
 

@@ -102,7 +102,7 @@ impl<'a> Triage<'a> {
 
     fn sort(&mut self, hit: Hit) -> Result<Option<Unshrunk>> {
         self.switch_to(&hit.builds)?;
-        let hit = self.with_route_thinned(hit)?;
+        let hit = if self.fails_in_known_place(&hit)? { hit } else { self.with_route_thinned(hit)? };
         let hit = self.blame(hit)?;
         self.switch_to(&hit.builds)?;
         let suspect = self.suspect(&hit)?;

@@ -54,6 +54,18 @@ impl Triage<'_> {
         Ok(Suspect { conditions: &conditions(case, case) | &signature.trigger, finding, signature })
     }
 
+    /// Such a hit is that bug's whatever its route, which would cost a worker for each step that it lost. A base may have
+    /// other bugs on that route.
+    pub(super) fn fails_in_known_place(&mut self, hit: &Hit) -> Result<bool> {
+        if hit.comparison.failure().is_none() || self.base.is_some() {
+            return Ok(false);
+        }
+        let Suspect { finding, signature, .. } = self.suspect(hit)?;
+        let is_it =
+            |bug: &Bug| bug.is_on(&finding.builds) && bug.signature.site.likeness(&signature.site) == Likeness::Same;
+        Ok(self.shared.bugs().all().iter().any(is_it))
+    }
+
     pub(super) fn recognise(&mut self, suspect: &Suspect, among: impl Fn(&Bug) -> bool) -> Result<Option<Bug>> {
         let mut bugs = self.shared.bugs().all();
         bugs.retain(|bug| among(bug) && bug.is_on(&suspect.finding.builds));

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::*;
-use crate::case::{Draft, Knob, Knobs, Mode, Outputs, Part, Pattern, State, Step};
+use crate::case::{Draft, Idle, Knob, Knobs, Mode, Outputs, Part, Pattern, State, Step};
 
 const CELLS: usize = 40;
 
@@ -80,7 +80,12 @@ impl Llama for Echo {
                 let then = unmarked(&self.states[&state.shelf()][&0]);
                 assert!(unmarked(self.held(sequence)).starts_with(&then), "a partial state needs the rest to be there");
             }
-            ContextCall::Clear => self.memory.clear(),
+            ContextCall::Clear | ContextCall::Forget => self.memory.clear(),
+            ContextCall::RemoveFromAll { from } if !self.refuses => {
+                self.memory.values_mut().for_each(|held| held.retain(|(_, at)| *at < from as i32));
+            }
+            ContextCall::RemoveFromAll { .. } | ContextCall::InvalidBatches => {}
+            ContextCall::ReloadEmpty { sequence } => assert!(self.held(sequence).is_empty()),
             ContextCall::Shift { sequence, by } => {
                 assert!(!self.refuses);
                 self.held(sequence).iter_mut().for_each(|(_, at)| *at += by);
@@ -141,7 +146,7 @@ fn every_named_route_gives_the_plain_answer_whether_or_not_llama_cpp_refuses() {
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
-    (0..20, 0..3u32, 0..3u32, 0..10u32, 1..4u32).prop_map(|(kind, sequence, other, position, tokens)| {
+    (0..22, 0..3u32, 0..3u32, 0..10u32, 1..4u32).prop_map(|(kind, sequence, other, position, tokens)| {
         let (draft, on) = (Draft { sequence, tokens }, position % 2 == 0);
         match kind {
             0 | 1 => Step::decode(sequence, Some(position)),
@@ -169,6 +174,9 @@ fn any_step() -> impl Strategy<Value = Step> {
             17 => Step::Abort { draft, after: 1 + other },
             18 if other == 0 => Step::Overfill { sequence },
             18 => Step::Embeddings { on },
+            19 if other == 0 => Step::Forget,
+            19 => Step::RemoveFromAll { from: position },
+            20 => Step::Idle { call: Idle::ALL[position as usize / 2], sequence },
             _ => Step::Adapter { on },
         }
     })

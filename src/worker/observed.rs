@@ -53,7 +53,7 @@ impl Llama for Observed<'_> {
 
     fn call(&mut self, call: &ContextCall) -> Result<bool, Halt> {
         match call {
-            ContextCall::Clear => self.observer.cleared(),
+            ContextCall::Clear | ContextCall::Forget => self.observer.cleared(),
             ContextCall::Remove { .. } | ContextCall::Drop { .. } | ContextCall::Shift { .. } => {
                 self.observer.rewritten()
             }

@@ -13,7 +13,7 @@ use crate::case::{Batching, Route};
 use crate::result::{Audit, Auditing, Device, Graph, KeptRows, RowScore};
 
 /// Raise it with any change to the messages, or to a type that they carry.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 const GREETING: &str = "pplfuzz worker protocol ";
 /// Of what a shell's start-up files or a preloaded library may print before the greeting.
 const MAX_NOISE_BYTES: u64 = 64 << 10;
@@ -47,6 +47,11 @@ pub enum Request {
     },
     /// Frees the model, and asks which tensors one with this header would have.
     ListTensors {
+        #[serde(with = "serde_bytes")]
+        header: Vec<u8>,
+    },
+    /// The same, and asks what llama.cpp calls the size of such a model.
+    NameSize {
         #[serde(with = "serde_bytes")]
         header: Vec<u8>,
     },
@@ -104,6 +109,7 @@ pub enum Response {
         logits: Vec<u8>,
     },
     Tensors(WantedTensors),
+    SizeName(String),
     Vocabulary(Vec<Vec<u8>>),
     Tokens(Vec<i32>),
     Scored {

@@ -84,6 +84,11 @@ impl Worker {
         self.model = None;
     }
 
+    fn in_place_of_model(&mut self, header: &[u8]) -> Result<Lent, Halt> {
+        self.unload();
+        ByteOrder::NATIVE.of_header(header).and_then(|it| Lent::new(&it)).map_err(unsupported)
+    }
+
     fn answer(&mut self, request: Request) -> Result<Response, Halt> {
         Ok(match request {
             Request::Start { .. } => return Err(unsupported("the worker has started already")),
@@ -91,9 +96,10 @@ impl Worker {
             Request::Probe { spent } => Response::Probed(self.api.probe(spent).map_err(unsupported)?),
             Request::Load { path, settings } => self.load(&path, &settings)?,
             Request::ListTensors { header } => {
-                self.unload();
-                let file = ByteOrder::NATIVE.of_header(&header).and_then(|it| Lent::new(&it)).map_err(unsupported)?;
-                Response::Tensors(self.api.list_tensors(&file.path())?)
+                Response::Tensors(self.api.list_tensors(&self.in_place_of_model(&header)?.path())?)
+            }
+            Request::NameSize { header } => {
+                Response::SizeName(self.api.name_size(&self.in_place_of_model(&header)?.path())?)
             }
             Request::Vocabulary => {
                 let model = self.model()?;

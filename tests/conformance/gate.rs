@@ -31,6 +31,14 @@ fn a_cache_fault_is_new_against_the_fixed_build_and_fixed_against_the_faulty_one
 }
 
 #[test]
+fn a_fault_that_needs_the_depth_of_a_real_model_is_new_against_the_base() {
+    let sandbox = Sandbox::new();
+    let line = format!("fuzz --a {} --base {} --family qwen2", planted(&sandbox, "deep"), build(9222));
+    let result = sandbox.run(&format!("{line} --vary repeat --runs 150 --max-findings 1 {SHORT}")).exits(1).json();
+    assert_eq!(titles(&result, "new"), ["Crash in llama_decode on qwen2"]);
+}
+
+#[test]
 fn two_given_builds_take_the_cache_routes() {
     let line = format!("fuzz --a {} --b {} --expect close --family mamba2", build(7126), build(6999));
     let result = Sandbox::new().run(&format!("{line} --runs 3000 --max-findings 1 {SHORT}")).exits(1).json();

@@ -13,12 +13,14 @@
 
 #include "llama.h"
 
-enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM, CRASH, MAMBA2, QUANTIZED, LOAD, UNLOADABLE, LATE };
+enum fault { NONE, DRIFT, UBATCH, THREADS, LONG, FLAKY, HANG, SPIN, OOM, CRASH, MAMBA2, QUANTIZED, LOAD, UNLOADABLE, LATE,
+             DEEP };
 static const enum fault planted = FAULT;
 
 enum {
     RARE_TOKEN_PERIOD = 97,
     FEWEST_BAD_THREADS = 8,
+    BAD_LAYER_COUNT = 28,
     LONGEST_GOOD_SEQUENCE = 4750,
     FLAKY_PERCENT = 30,
     SHORTEST_FLAKY_SEQUENCE = 40,
@@ -211,7 +213,9 @@ static bool crashes_on(const struct llama_model *model) {
     char architecture[32] = "";
     llama_model_meta_val_str(model, "general.architecture", architecture, sizeof architecture);
     bool is_quantized = llama_model_size(model) < 2 * llama_model_n_params(model);
-    return planted == CRASH || (planted == MAMBA2 && !strcmp(architecture, "mamba2")) || (planted == QUANTIZED && is_quantized);
+    bool is_deep = llama_model_n_layer(model) == BAD_LAYER_COUNT;
+    return planted == CRASH || (planted == DEEP && is_deep) ||
+           (planted == MAMBA2 && !strcmp(architecture, "mamba2")) || (planted == QUANTIZED && is_quantized);
 }
 
 struct llama_model *llama_model_load_from_file(const char *path, struct llama_model_params parameters) {

@@ -10,6 +10,7 @@ static int submit(struct llama_context *context, struct llama_batch batch) {
     struct llama_batch_ext *tokens = llama_batch_ext_init(context);
     for (int i = 0; i < batch.n_tokens; i++) {
         int index = llama_batch_ext_add_token(tokens, batch.seq_id[i][0], batch.token[i]);
+        if (index < 0) return llama_batch_ext_free(tokens), -1;
         llama_batch_ext_set_pos(tokens, index, &batch.pos[i]);
         llama_batch_ext_set_output_logits(tokens, index, batch.logits[i]);
     }

@@ -62,3 +62,17 @@ fn several_jobs_stop_together_at_the_number_of_runs() {
     campaign.search.jobs = 3;
     assert_eq!(campaign.run().totals.comparisons, 200);
 }
+
+#[test]
+fn every_rare_tokenizer_gets_a_text_within_the_first_half_minute() {
+    let met = std::sync::Arc::new(std::sync::Mutex::new(std::collections::BTreeSet::new()));
+    let seen = met.clone();
+    let campaign = Campaign::new(move |request| {
+        let crate::case::Model::Generated(recipe) = &request.run.model else { unreachable!() };
+        seen.lock().unwrap().insert(recipe.pre_tokenizer.clone());
+        None
+    });
+    campaign.for_seconds(30, 0).run();
+    let met = met.lock().unwrap();
+    assert_eq!(crate::model::rare_tokenizers().find(|name| !met.contains(*name)), None);
+}

@@ -17,7 +17,6 @@ use crate::worker::protocol::{Observing, Request, Response, Settings, WantedTens
 pub const MAX_WORKERS: usize = 5;
 /// A worker on a device takes a second to start and holds half a gigabyte there, so spare ones need this much free.
 const ROOMY_DEVICE_BYTES: u64 = 16 << 30;
-const SPARES: usize = 2;
 /// Idle workers are kept only beside models this small, which all generated ones are.
 const SMALL_MODEL_BYTES: u64 = 128 << 20;
 /// Backends keep caches that only grow, so a worker is retired after this many contexts.
@@ -39,8 +38,8 @@ pub struct LibraryEngine {
     library: Arc<Library>,
     /// The most recently used first.
     workers: Vec<Worker>,
-    /// Started ahead of need, and never used.
-    spares: Vec<Worker>,
+    /// Started ahead of need, and never used. A driver starts one process at a time, so more would gain nothing.
+    spare: Option<Worker>,
     /// Workers started in a row with none left alive.
     starts: u32,
     timeout: Timeout,
@@ -52,7 +51,7 @@ impl LibraryEngine {
         LibraryEngine {
             library,
             workers: Vec::new(),
-            spares: Vec::new(),
+            spare: None,
             starts: 0,
             timeout: Timeout::Full,
             decode_time: Duration::ZERO,
@@ -103,6 +102,12 @@ impl LibraryEngine {
         response
     }
 
+    fn ask_without_model(&mut self, side: &Side, request: &Request) -> Result<Response, Stop> {
+        self.bring_worker(side, true)?;
+        self.workers[0].model = None;
+        self.ask(request, Stage::Load, 0.01)
+    }
+
     /// Brings a worker with the run's environment and model to the front.
     fn load(&mut self, run: &Run) -> Result<(), Stop> {
         let bytes = self.library.launcher.setup.models.facts(&run.model)?.bytes;
@@ -136,12 +141,9 @@ impl LibraryEngine {
         self.library.capabilities.free_device_bytes().map(|free| free >= ROOMY_DEVICE_BYTES)
     }
 
-    fn start_spares(&mut self, environment: &BTreeMap<String, String>, count: usize) -> Result<(), Stop> {
-        self.spares.retain(|spare| spare.environment == *environment);
-        while self.spares.len() < count {
-            let mut spare = Worker::start(&self.library.launcher, environment.clone(), true)?;
-            spare.reap_later();
-            self.spares.push(spare);
+    fn start_spare(&mut self, environment: &BTreeMap<String, String>) -> Result<(), Stop> {
+        if self.spare.as_ref().is_none_or(|spare| spare.environment != *environment) {
+            self.spare.insert(Worker::start(&self.library.launcher, environment.clone(), true)?).reap_later();
         }
         Ok(())
     }
@@ -158,14 +160,14 @@ impl LibraryEngine {
         };
         self.workers.truncate(most_workers - 1);
         let start = || Worker::start(launcher, environment.clone(), false);
-        let spare = self.spares.iter().position(|spare| spare.environment == environment);
-        let mut worker = spare.map_or_else(start, |index| Ok(self.spares.remove(index)))?;
+        let spare = self.spare.take_if(|spare| spare.environment == environment);
+        let mut worker = spare.map_or_else(start, Ok)?;
         // Confirming and shrinking a crash use up one worker after another, each like the last.
         self.starts = if self.workers.is_empty() { self.starts + 1 } else { 0 };
         if is_small && is_roomy == Some(true) {
             worker.reap_later();
             if self.starts > 1 {
-                self.start_spares(&environment, SPARES)?;
+                self.start_spare(&environment)?;
             }
         }
         worker.wait_until_ready(launcher)?;
@@ -258,10 +260,15 @@ impl Engine for LibraryEngine {
     }
 
     fn wanted_tensors(&mut self, side: &Side, metadata: &Header) -> Result<WantedTensors, Stop> {
-        self.bring_worker(side, true)?;
-        self.workers[0].model = None;
-        match self.ask(&Request::ListTensors { header: metadata.encode() }, Stage::Load, 0.01)? {
+        match self.ask_without_model(side, &Request::ListTensors { header: metadata.encode() })? {
             Response::Tensors(tensors) => Ok(tensors),
+            _ => Err(self.workers.remove(0).garbled(Stage::Load)),
+        }
+    }
+
+    fn size_name(&mut self, side: &Side, metadata: &Header) -> Result<String, Stop> {
+        match self.ask_without_model(side, &Request::NameSize { header: metadata.encode() })? {
+            Response::SizeName(name) => Ok(name),
             _ => Err(self.workers.remove(0).garbled(Stage::Load)),
         }
     }
@@ -272,7 +279,7 @@ impl Engine for LibraryEngine {
             let environment = run.side.environment();
             if self.workers.iter().all(|worker| worker.environment != environment) {
                 // The run itself will say what is wrong.
-                let _ = self.start_spares(&environment, 1);
+                let _ = self.start_spare(&environment);
             }
         }
     }

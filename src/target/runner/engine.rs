@@ -164,6 +164,11 @@ impl Engine for RemoteEngine {
         self.work(Task::WantedTensors { side: side.into(), header: metadata.encode().into() }, None, wanted)
     }
 
+    fn size_name(&mut self, side: &Side, metadata: &Header) -> Result<String, Stop> {
+        let wanted = |answer, _| if let Response::SizeName(name) = answer { Some(name) } else { None };
+        self.work(Task::SizeName { side: side.into(), header: metadata.encode().into() }, None, wanted)
+    }
+
     fn set_timeout(&mut self, timeout: Timeout) {
         self.timeout = timeout;
     }

@@ -155,9 +155,9 @@ fn work(engine: &mut dyn Engine, task: Task, shelf: &Shelf) -> Result<Response, 
         Task::Tokenize(run) => Response::Tokens(engine.tokenize(&received(run, shelf)?)?.to_vec()),
         Task::Vocabulary(run) => Response::Vocabulary(engine.vocabulary(&received(run, shelf)?)?.to_vec()),
         Task::WantedTensors { side, header } => {
-            let header = Header::parse(&header[..]).map_err(|error| Error::Unusable(error.to_string()))?;
-            Response::Tensors(engine.wanted_tensors(&side.into(), &header)?)
+            Response::Tensors(engine.wanted_tensors(&side.into(), &parsed(&header)?)?)
         }
+        Task::SizeName { side, header } => Response::SizeName(engine.size_name(&side.into(), &parsed(&header)?)?),
         Task::Run { run, options, trace_from } => {
             let (run, before) = (received(run, shelf)?, engine.decode_time());
             let outcome = match trace_from {
@@ -184,4 +184,8 @@ fn send_rows(scores: &Scores) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn parsed(header: &[u8]) -> Result<Header> {
+    Header::parse(header).map_err(|error| Error::Unusable(error.to_string()))
 }

@@ -68,6 +68,10 @@ pub enum Task {
         side: SentSide,
         header: ByteBuf,
     },
+    SizeName {
+        side: SentSide,
+        header: ByteBuf,
+    },
     /// Only to restart, which frees the machine's memory.
     Nothing,
 }
@@ -127,6 +131,7 @@ pub enum Response {
     Tokens(Vec<i32>),
     Vocabulary(Vec<Vec<u8>>),
     Tensors(WantedTensors),
+    SizeName(String),
     /// `None` where a trace was asked for, and the engine can't make one.
     Scored(Option<Box<Scored>>),
     Failed(Json),

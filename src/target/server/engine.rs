@@ -189,6 +189,10 @@ impl Engine for WithServer {
         self.engine.wanted_tensors(side, metadata)
     }
 
+    fn size_name(&mut self, side: &Side, metadata: &Header) -> Result<String, Stop> {
+        self.engine.size_name(side, metadata)
+    }
+
     fn expect(&mut self, run: &Run) {
         self.engine.expect(run);
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::batch::Inlet;
 use super::block::Block;
 use super::functions::{Functions, Handle, c_path};
-use super::log::log;
+use super::log::muted;
 use super::parameters::Parameters;
 use super::{Model, TensorRef, gave_up, watching};
 use crate::case::{ContextCall, State};
@@ -20,6 +20,7 @@ use crate::worker::protocol::Settings;
 
 // llama.h's constants.
 const POOLING_NONE: i32 = 0;
+const ANY_SEQUENCE: i32 = -1;
 const ROPE_NONE: i32 = -1;
 const STATE_PARTIAL: u32 = 1;
 /// A build without this flag ignores it.
@@ -147,6 +148,15 @@ impl Context {
         require(read > 0, "llama.cpp didn't restore the state that it saved")
     }
 
+    /// A build may decline either call.
+    fn reload_empty(&self, sequence: i32) {
+        let (functions, handle) = (self.functions, self.handle);
+        let mut bytes = vec![0; unsafe { (functions.llama_state_seq_get_size)(handle, sequence, 0) }];
+        if unsafe { (functions.llama_state_seq_get_data)(handle, bytes.as_mut_ptr(), bytes.len(), sequence, 0) } > 0 {
+            unsafe { (functions.llama_state_seq_set_data)(handle, bytes.as_ptr(), bytes.len(), sequence, 0) };
+        }
+    }
+
     fn lora(&self) -> Option<Handle> {
         if self.model.lora.get().is_none() {
             let file = Lent::new(&lora_for(&self.model.path)?).ok()?;
@@ -215,9 +225,7 @@ impl Llama for Context {
     }
 
     fn attempt(&mut self, entries: &[Entry], abort_after: Option<u32>) -> i32 {
-        log().is_muted = true;
-        let code = self.submit(entries, abort_after);
-        log().is_muted = false;
+        let code = muted(|| self.submit(entries, abort_after));
         // Again, to log what is invalid.
         if code == -1 { self.submit(entries, abort_after) } else { code }
     }
@@ -262,6 +270,17 @@ impl Llama for Context {
             ContextCall::Save(state) => self.save(state)?,
             ContextCall::Restore(state) => self.restore(state)?,
             ContextCall::Clear => unsafe { (functions.llama_memory_clear)(memory, true) },
+            ContextCall::Forget => unsafe { (functions.llama_memory_clear)(memory, false) },
+            ContextCall::RemoveFromAll { from } => {
+                muted(|| unsafe { (functions.llama_memory_seq_rm)(memory, ANY_SEQUENCE, from as i32, -1) });
+            }
+            ContextCall::ReloadEmpty { sequence } => muted(|| self.reload_empty(sequence as i32)),
+            ContextCall::InvalidBatches => {
+                let stranger =
+                    Entry { token: self.model.vocabulary_size() as i32, position: 0, sequence: 0, wants_logits: false };
+                let is_refused = |entries: &[Entry]| muted(|| self.submit(entries, None)) < 0;
+                require([&[][..], &[stranger]].into_iter().all(is_refused), "llama_decode took an invalid batch")?;
+            }
             ContextCall::Shift { sequence, by } => shift(sequence, -1, by),
             ContextCall::Embeddings(on) => {
                 self.has_embeddings = on;

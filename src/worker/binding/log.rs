@@ -13,8 +13,7 @@ const CONTINUED: i32 = 5;
 
 pub struct Log {
     pub is_verbose: bool,
-    /// What is logged of a failure that was asked for would pass for the cause of a later one.
-    pub is_muted: bool,
+    is_muted: bool,
     pub captured: Option<String>,
     is_in_shown_line: bool,
 }
@@ -23,6 +22,14 @@ pub fn log() -> MutexGuard<'static, Log> {
     static LOG: Mutex<Log> =
         Mutex::new(Log { is_verbose: false, is_muted: false, captured: None, is_in_shown_line: false });
     LOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What is logged of a failure that was asked for would pass for the cause of a later one.
+pub fn muted<T>(call: impl FnOnce() -> T) -> T {
+    log().is_muted = true;
+    let result = call();
+    log().is_muted = false;
+    result
 }
 
 pub unsafe extern "C" fn on_line(level: i32, text: Text, _: Handle) {
