@@ -180,7 +180,7 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     let variables = &sides[0].variables;
     let families = match &models {
         Some(_) => Vec::new(),
-        None => named_families(&arguments.family, &arguments.keys, &builds[0], &sides[0])?,
+        None => named_families(&arguments.family, &arguments.keys, &builds[0], base.as_ref(), &sides[0])?,
     };
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let known = known_findings(&arguments.known)?;
@@ -251,8 +251,14 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
     progress.finish(ending)
 }
 
-/// Without names, the hand-written ones.
-fn named_families(names: &[String], keys: &KeyArguments, build: &Arc<Build>, side: &Side) -> Result<Vec<Family>> {
+/// Without names, the hand-written ones. A change may have broken a family so badly that only the base can teach it.
+fn named_families(
+    names: &[String],
+    keys: &KeyArguments,
+    build: &Arc<Build>,
+    base: Option<&Arc<Build>>,
+    side: &Side,
+) -> Result<Vec<Family>> {
     let teacher = || -> Result<Teacher> {
         let teacher = keys.teacher_or_built_in(build, &side.variables)?;
         keys.check(&teacher).map(|()| teacher)
@@ -261,7 +267,11 @@ fn named_families(names: &[String], keys: &KeyArguments, build: &Arc<Build>, sid
     let mut all = Vec::from_iter(Family::all_written().filter(is_named));
     for name in names {
         if all.iter().all(|family| family.name() != name) {
-            all.push(families::learned(name, &teacher()?)?);
+            let of_base = |error| {
+                let learned = base.map(|base| families::learned(name, &keys.teacher(base, &side.variables)?));
+                learned.and_then(Result::ok).ok_or(error)
+            };
+            all.push(families::learned(name, &teacher()?).or_else(of_base)?);
         }
     }
     Ok(all)

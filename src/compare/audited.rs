@@ -1,12 +1,24 @@
 //! Runs whose nodes are checked against exact arithmetic.
 
 use super::{Harness, Which};
-use crate::case::{Case, Run, rules};
+use crate::case::{Case, Run, cost, rules};
 use crate::error::Result;
 use crate::result::{Audit, Auditing, Comparison, Failure, KeptRows, Operation, Scores, Verdict};
 use crate::target::RunOptions;
 
+/// On a device an audit can take a hundred times as long as its run. A search has better uses for more than this.
+const MOST_DEVICE_AUDIT_SECONDS: f64 = 2.0;
+
 impl Harness {
+    /// Whether a search can afford a second opinion on a difference that is within its limit.
+    pub fn is_worth_auditing(&self, case: &Case, comparison: &Comparison) -> Result<bool> {
+        let (facts, chunks) = (self.facts(&case.a.model)?, comparison.a.summary.chunks.len());
+        let sides = [&case.a, &case.b].into_iter().zip(&self.builds);
+        let on_device = sides.filter(|(run, build)| build.capabilities().uses_gpu(&run.side));
+        let seconds: f64 = on_device.map(|(run, _)| cost::device_audit_seconds(run, &facts, chunks)).sum();
+        Ok(comparison.b.audit.is_none() && seconds <= MOST_DEVICE_AUDIT_SECONDS)
+    }
+
     /// Why this run's nodes can't be seen, if they can't.
     pub fn audit_obstacle(&self, which: Which, run: &Run) -> Option<String> {
         match self.builds[which as usize].capabilities().tracing {

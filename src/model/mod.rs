@@ -47,5 +47,5 @@ pub use gguf::{Header, Tensor, Value};
 pub use lora::lora_for;
 pub use recipe::Recipe;
 pub use tensor_type::{TensorType, WeightType};
-pub use tokenizer::{PRE_TOKENIZERS, SENTENCEPIECE, rare_tokenizers};
+pub use tokenizer::{OTHER_KINDS, OTHER_PRE_TOKENIZERS, PRE_TOKENIZERS, SENTENCEPIECE, rare_tokenizers};
 pub use twin::Twin;

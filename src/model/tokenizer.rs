@@ -28,11 +28,11 @@ pub const PRE_TOKENIZERS: &[&str] = &[
 ];
 
 /// Kinds of tokenizer, by their `tokenizer.ggml.model`, that have no pre-tokenizer.
-const OTHER_KINDS: &[&str] = &["gemma4", "t5", "rwkv", "plamo2", "plamo3", "bert"];
+pub const OTHER_KINDS: &[&str] = &["gemma4", "t5", "rwkv", "plamo2", "plamo3", "bert"];
 
 /// Each other pre-tokenizer with patterns or code of its own.
 #[rustfmt::skip]
-const OTHER_PRE_TOKENIZERS: &[&str] = &[
+pub const OTHER_PRE_TOKENIZERS: &[&str] = &[
     "qwen35", "kimi-k2", "minimax-m2", "hunyuan", "hunyuan-dense", "hy_v4", "grok-2", "afmoe", "bailingmoe", "seed-coder",
     "command-r", "smollm", "olmo", "dbrx", "mpt", "refact", "stablelm2", "smaug-bpe", "poro-chat", "chatglm-bpe", "viking",
     "jais", "jais-2", "codeshell", "gpt3-finnish", "exaone", "exaone-moe", "chameleon", "minerva-7b", "superbpe", "trillion",
@@ -41,7 +41,7 @@ const OTHER_PRE_TOKENIZERS: &[&str] = &[
 ];
 
 /// Those that only tests of the tokenizer draw, since many builds lack them.
-pub fn rare_tokenizers() -> impl DoubleEndedIterator<Item = &'static str> {
+pub fn rare_tokenizers() -> impl Iterator<Item = &'static str> {
     OTHER_KINDS.iter().chain(OTHER_PRE_TOKENIZERS).copied()
 }
 

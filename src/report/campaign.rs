@@ -120,7 +120,7 @@ mod tests {
         let findings = [
             ("shift-bf16", "one", "x"),
             ("shift-bf16", "two", "x"),
-            ("copy-window", "a b#c", "x"),
+            ("copy-window/wrong-8579b4548f2a", "a b#c", "x"),
             ("shift-bf16", "four", NASTY),
         ];
         let sections = sections(findings.map(|(name, folder, build)| stored(name, folder, build)).into());

@@ -133,7 +133,8 @@ impl Budget {
         };
 
         let worth = 1.0 + visits.map_or(0.0, |visits| MAX_COST_RATIO * WORTH_KEPT.powi(visits.min(100) as i32));
-        let is_in_reach = seconds <= most * usual * if length == Length::Long { 1.0 } else { worth.sqrt() };
+        let is_in_reach =
+            seconds <= most * usual * if length == Length::Long || self.has_device { 1.0 } else { worth.sqrt() };
         is_in_reach.then(|| (worth * usual / seconds).min(1.0))
     }
 
@@ -237,7 +238,7 @@ mod tests {
     fn one_runaway_case_does_not_keep_its_length_out_for_the_rest_of_a_run() {
         let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), true, false);
         budget.charge_case(Length::Long, 0.5, 100.0);
-        (0..100).for_each(|_| budget.charge_case(Length::Tiny, 0.01, 0.01));
+        (0..200).for_each(|_| budget.charge_case(Length::Tiny, 0.01, 0.01));
         assert_eq!(budget.next_length(&[Length::Tiny, Length::Long], Some(0.01)), Length::Long);
     }
 }

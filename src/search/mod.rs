@@ -12,7 +12,6 @@ mod reach;
 mod scheduler;
 mod skip;
 mod stored;
-mod stretched;
 mod stretches;
 #[cfg(test)]
 mod tests;

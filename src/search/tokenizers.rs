@@ -3,7 +3,7 @@
 use rand::seq::SliceRandom;
 
 use crate::generate::Random;
-use crate::model::{PRE_TOKENIZERS, SENTENCEPIECE, rare_tokenizers};
+use crate::model::{OTHER_KINDS, OTHER_PRE_TOKENIZERS, PRE_TOKENIZERS, SENTENCEPIECE, rare_tokenizers};
 
 /// A rare one's first text is short, so several of those go between two of the others.
 const RARE_BETWEEN: usize = 4;
@@ -21,7 +21,8 @@ impl TokenizerTurns {
         };
         // The first round is a survey of patterns, and SentencePiece has none.
         let usual = from_start(PRE_TOKENIZERS.iter().copied().filter(|name| *name != SENTENCEPIECE).collect());
-        let mut rare = from_start(rare_tokenizers().collect()).into_iter();
+        // A kind has far more code of its own than a pre-tokenizer does.
+        let mut rare = [OTHER_KINDS, OTHER_PRE_TOKENIZERS].into_iter().flat_map(|names| from_start(names.to_vec()));
         let mut turns = Vec::new();
         for name in usual.into_iter().rev() {
             turns.push(name);

@@ -17,6 +17,7 @@ use crate::sys::interrupt;
 const VOCABULARY: usize = 8;
 const TICK: Duration = Duration::from_millis(100);
 const PROCESS_START: Duration = Duration::from_millis(20);
+const SLOW_DECODE: Duration = Duration::from_secs(12);
 const DEVICE_PROCESS_START: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,8 @@ pub enum Fault {
     Abort(Stage, &'static str),
     Refuse(Stage, &'static str),
     Hang,
+    /// It ends only under the longest time limit.
+    Slow,
 }
 
 /// What a script decides by.
@@ -146,7 +149,11 @@ impl FakeEngine {
             Some(Fault::Refuse(stage, line)) if stages.contains(&stage) => {
                 Failure::new(FailureKind::Refused, stage, "llama.cpp gave up".into(), vec![line.into()])
             }
-            Some(Fault::Hang) if stages.contains(&Stage::Decode) => {
+            Some(Fault::Slow) if self.timeout == Timeout::Full && stages.contains(&Stage::Decode) => {
+                self.decode_time += SLOW_DECODE;
+                return self.spend(SLOW_DECODE).map(|()| None);
+            }
+            Some(Fault::Hang | Fault::Slow) if stages.contains(&Stage::Decode) => {
                 let seconds = if self.timeout == Timeout::Short { 1 } else { 10 };
                 self.spend(Duration::from_secs(seconds))?;
                 let message = format!("still running after {seconds} s of its own time");

@@ -37,6 +37,11 @@ impl Triage<'_> {
         }
         if comparison.a.is_faulty() || comparison.b.is_faulty() {
             let side = usize::from(!comparison.a.is_faulty());
+            // Only the other build proves that such a model is sound, so it stays in the case.
+            let is_learned = case.recipe().is_some_and(|recipe| recipe.blueprint.is_some());
+            if is_learned && !comparison.shared && self.harness.fails_on_plain_text(case, comparison)? {
+                return Ok(if side == 0 { hit } else { with_sides_swapped(hit) });
+            }
             let mut alone = comparison.clone();
             let result = [&comparison.a, &comparison.b][side];
             (alone.a, alone.b, alone.shared) = (result.clone(), result.clone(), true);
@@ -118,6 +123,14 @@ impl Triage<'_> {
         }
         Ok(None)
     }
+}
+
+fn with_sides_swapped(mut hit: Hit) -> Hit {
+    std::mem::swap(&mut hit.case.a, &mut hit.case.b);
+    std::mem::swap(&mut hit.comparison.a, &mut hit.comparison.b);
+    hit.builds.reverse();
+    hit.histories.reverse();
+    hit
 }
 
 fn twice(build: &Arc<Build>) -> [Arc<Build>; 2] {

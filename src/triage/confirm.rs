@@ -14,23 +14,32 @@ use crate::target::Timeout;
 const RISK: f64 = 0.005;
 /// A fault that needs a warm worker is tried after this many of the runs that came before it.
 const PRELUDE_LENGTHS: [usize; 3] = [1, 8, 64];
+/// No tokenizer is slow on a text this short, so a wait for one was a stalled worker.
+const QUICK_TEXT_BYTES: usize = 32 << 10;
 /// A rare race is tried with this many times the chunks, as long as a run should take no longer than this on a core.
 const PRESSURES: [u32; 2] = [8, 64];
 const MOST_PRESSED_SECONDS: f64 = 4.0;
 const PRESSED_RUNS: u32 = 3;
 
 impl Triage<'_> {
-    /// The evidence for a hit, whose rate has no hits if it didn't show again.
-    pub(super) fn confirm(&mut self, Hit { case, comparison, histories, .. }: Hit) -> Result<Evidence> {
+    /// The evidence for a hit, whose rate has no hits if it didn't show again. `None` where it was only slower than the
+    /// search cared to wait.
+    pub(super) fn confirm(&mut self, Hit { case, comparison, histories, .. }: Hit) -> Result<Option<Evidence>> {
         self.doing(&format!("confirming a {} case", comparison.verdict));
         if comparison.is_slow_tokenizer() {
             self.harness.set_timeout(Timeout::Full);
             let again = self.harness.compare(&case, Mode::FreshContext)?;
             let rate = Rate { hits: again.matches(&comparison).into(), runs: 1 };
-            return Ok(Evidence { case, comparison: if rate.hits > 0 { again } else { comparison }, rate });
+            let is_suspect = rate.hits > 0 || case.a.text.len() <= QUICK_TEXT_BYTES;
+            let comparison = if rate.hits > 0 { again } else { comparison };
+            return Ok(is_suspect.then_some(Evidence { case, comparison, rate }));
         }
         let case = self.with_chunks_spelled_out(case, &comparison)?;
-        let confirmation = self.harness.confirm(&case, None)?;
+        let confirmation = match comparison.verdict {
+            Verdict::Hang => self.harness.confirm_hang(&case)?,
+            _ => Some(self.harness.confirm(&case, None)?),
+        };
+        let Some(confirmation) = confirmation else { return Ok(None) };
         let mut otherwise = None;
         if confirmation.hit.is_none() {
             otherwise = self.confirm_after(&case, &histories)?;
@@ -39,11 +48,11 @@ impl Triage<'_> {
                 otherwise = self.confirm_under_pressure(&case)?;
             }
         }
-        Ok(otherwise.unwrap_or(Evidence {
+        Ok(otherwise.or(Some(Evidence {
             case,
             comparison: confirmation.hit.unwrap_or(comparison),
             rate: confirmation.rate,
-        }))
+        })))
     }
 
     /// The shrinker counts chunks.

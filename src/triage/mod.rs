@@ -37,8 +37,6 @@ use crate::target::Build;
 
 /// Explaining, and running the stock tool, each get the time of a shrink, and at least this.
 const LEAST_EXPLAIN_TIME: Duration = Duration::from_secs(15);
-/// No tokenizer is slow on a text this short, so a wait for one was a stalled worker.
-const QUICK_TEXT_BYTES: usize = 32 << 10;
 
 pub const UNSETTLED: &str =
     "Each build agrees with itself, so nothing says which is right. If the change is meant, --known accepts it.";
@@ -145,10 +143,8 @@ impl<'a> Triage<'a> {
 
     fn confirmed_finding(&mut self, hit: Hit) -> Result<Option<Finding>> {
         let origin = self.origin();
-        let evidence = self.confirm(hit)?;
+        let Some(evidence) = self.confirm(hit)? else { return Ok(None) };
         match evidence.rate.hits {
-            // It was only slower than the search cared to wait.
-            0 if evidence.comparison.is_slow_tokenizer() && evidence.case.a.text.len() > QUICK_TEXT_BYTES => Ok(None),
             0 => self.save_unconfirmed(evidence).map(|()| None),
             _ => Ok(Some(Finding { origin, ..self.harness.finding(evidence) })),
         }

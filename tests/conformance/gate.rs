@@ -35,7 +35,10 @@ fn a_fault_that_needs_the_depth_of_a_real_model_is_new_against_the_base() {
     let sandbox = Sandbox::new();
     let line = format!("fuzz --a {} --base {} --family qwen2", planted(&sandbox, "deep"), build(9222));
     let result = sandbox.run(&format!("{line} --vary repeat --runs 150 --max-findings 1 {SHORT}")).exits(1).json();
-    assert_eq!(titles(&result, "new"), ["Crash in llama_decode on qwen2"]);
+    assert!(titles(&result, "new")[0].starts_with("Crash in llama_decode on qwen2"), "{result}");
+    let mended = format!("fuzz --a {} --base {} --family qwen2", build(9222), planted(&sandbox, "deep"));
+    let result = sandbox.run(&format!("{mended} --vary repeat --runs 90 --out mended {SHORT}")).exits(0).json();
+    assert!(titles(&result, "fixed").iter().any(|title| title.starts_with("Crash in llama_decode")), "{result}");
 }
 
 #[test]

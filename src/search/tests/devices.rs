@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use super::{Campaign, wrong_when};
 use crate::case::{Knob, Model, Relation};
-use crate::model::Dimension;
 use crate::target::fake::{Fault, Request};
 
 const FAST: Option<f64> = Some(5000.0);
@@ -21,19 +20,24 @@ fn race(one_in: u64, can_race: fn(&Request) -> bool) -> impl Fn(&Request) -> Opt
 }
 
 #[test]
-fn short_cases_get_models_of_real_width_on_a_fast_device_and_not_on_a_slow_one() {
-    let widest = |speedup| {
-        let widest = Arc::new(AtomicU32::new(0));
-        let seen = widest.clone();
+fn short_cases_get_large_models_on_a_fast_device_and_seldom_on_a_slow_one() {
+    let large_and_short = |speedup| {
+        let count = Arc::new(AtomicU32::new(0));
+        let seen = count.clone();
         let campaign = Campaign::on_device(Some(speedup), move |Request { run, .. }| {
             let Model::Generated(recipe) = &run.model else { unreachable!() };
-            seen.fetch_max(recipe.get(Dimension::Width) * u32::from(run.batching().chunk < 100), Relaxed);
+            seen.fetch_add(
+                u32::from(recipe.facts().active_parameters > 10_000_000 && run.batching().chunk < 100),
+                Relaxed,
+            );
             None
         });
         campaign.up_to_tokens(2000).varying(&[Relation::Ubatch]).for_seconds(60, 0).run();
-        widest.load(Relaxed)
+        count.load(Relaxed)
     };
-    assert!(widest(5000.0) >= 1024 && widest(0.2) < 1024);
+    // A slow device gets such a model only as a stretch, which has a share of the time to itself.
+    let [fast, slow] = [5000.0, 0.2].map(large_and_short);
+    assert!(fast > 5 * slow.max(1), "{fast} and {slow}");
 }
 
 #[test]
@@ -49,7 +53,7 @@ fn a_rare_race_under_partial_offload_is_found_with_its_rate() {
     let is_partial = |it: &Request| it.run.side.knobs.count(Knob::GpuLayers).is_some_and(|layers| layers < 999);
     let mut campaign = Campaign::on_device(FAST, race(1500, is_partial)).up_to_tokens(8192);
     campaign.options.max_findings = 1;
-    let ended = campaign.varying(&[Relation::Repeat]).for_seconds(200, 0).run();
+    let ended = campaign.varying(&[Relation::Repeat]).for_seconds(1000, 0).run();
     assert!(ended.totals.raced_chunks > 1000 && ended.totals.races.runs > 5);
     assert!(ended.only_finding().minimal.rate.is_flaky());
 }

@@ -47,3 +47,11 @@ fn a_long_shrink_that_starts_late_ends_with_the_campaign() {
     let ended = slow.up_to_tokens(8192).varying(&[Relation::Ubatch]).for_seconds(300, 5).run();
     assert!(ended.time < Duration::from_secs(315) && !ended.totals.findings.is_empty(), "{:?}", ended.time);
 }
+
+#[test]
+fn a_case_that_is_only_slower_than_a_search_waits_is_run_once_more_and_dropped() {
+    let is_slow = |chunk| chunk == 32;
+    let campaign = Campaign::new(move |request| is_slow(request.run.batching().chunk).then_some(Fault::Slow));
+    let totals = campaign.varying(&[Relation::Repeat]).run().totals;
+    assert!(totals.verdicts["hang"] > 0 && totals.findings.is_empty() && totals.unconfirmed == 0);
+}

@@ -3,12 +3,12 @@
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::candidate::{Candidate, twice};
-use super::models::Purpose;
-use super::scheduler::Scheduler;
+use super::Scheduler;
 use crate::case::{Case, Relation, cost};
 use crate::error::Result;
 use crate::generate::{self, Constraints, Length, Stretch};
+use crate::search::candidate::{Candidate, twice};
+use crate::search::models::Purpose;
 use crate::target::Models;
 
 const ATTEMPTS: u32 = 48;
