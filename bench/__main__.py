@@ -95,7 +95,8 @@ def main() -> int:
         case "device":
             return device.speed(given.side, given.release, given.seconds, given.warm_up, given.seed, given.out)
         case "kernel":
-            return device.kernel_bug(given.bad.resolve(), given.fixed.resolve(), given.operation, given.seeds, given.limit)
+            bad, fixed = given.bad.resolve(), given.fixed.resolve()
+            return device.kernel_bug(bad, fixed, given.operation, given.seeds, given.limit)
         case "soak":
             return alarms.soak(given.minutes, given.jobs)
         case _:

@@ -42,13 +42,6 @@ fn logits_that_are_not_finite_fail_the_audit_though_each_node_is_right_for_its_i
 }
 
 #[test]
-fn tensors_that_are_split_over_devices_are_not_audited() {
-    let sandbox = Sandbox::new();
-    sandbox.run(&format!("audit -m {} -- -sm tensor", sandbox.model("llama", "f32"))).refuses(&["-sm tensor"]);
-    sandbox.run("fuzz --vary kernels -- -sm tensor").refuses(&["can't vary kernels", "-sm tensor"]);
-}
-
-#[test]
 fn an_aimed_search_that_checks_no_node_of_its_operation_is_not_clean() {
     // With no time to ask the build, the name can't be refused.
     let line = "fuzz --op MULMAT --family llama --vary kernels --max-tokens 16 --time 1ms --seed 1 -j 1";

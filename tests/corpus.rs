@@ -247,3 +247,11 @@ fn merging_joins_no_two_bugs_however_alike_their_causes_read() {
         assert!(kept <= 2 || !bug.ends_with("tokenizer-stack"), "one for each build, and not {kept}");
     }
 }
+
+#[test]
+fn a_case_that_splits_tensors_over_devices_is_skipped_on_a_build_without_one() {
+    let case = common::repository().join("corpora/regressions/tensor-split-one-head");
+    let result = Sandbox::new().run(&format!("replay {} --build builtin --json", case.display())).exits(125).json();
+    assert_eq!(result["cases"][0]["status"], "skipped");
+    assert!(result["cases"][0]["message"].to_string().contains("has no device, which -sm tensor needs"), "{result}");
+}

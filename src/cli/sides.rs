@@ -121,9 +121,6 @@ pub fn cpu_warning(build: &Build, side: &Side) -> Option<String> {
 
 fn check(build: &Build, side: &Side) -> Result<()> {
     build.objection(side).map_or(Ok(()), |objection| Err(Error::Input(objection)))?;
-    if side.is_pasted() && side.knobs.is(Knob::SplitMode, "tensor") && !build.capabilities().has_gpu() {
-        bad_input!("the build {} has no device, which -sm tensor needs", build.name);
-    }
     let named = side.knobs.get(Knob::Devices).unwrap_or("none").split(',');
     let exists = |name: &&str| {
         *name == "none" || build.capabilities().gpus().any(|device| device.name.eq_ignore_ascii_case(name))

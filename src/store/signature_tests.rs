@@ -61,7 +61,7 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
         ("cogvlm-output-rows", 3),
         // Through the library, or through the server.
         ("copy-full-window", 2),
-        // After a copy, with flash attention or without, or after a removal that sends the search for a cell back.
+        // After a copy, or after a removal that sends the search for a cell back, on two families.
         ("copy-window", 3),
         // It crashes on a generated model and is wrong on a twin, and no key joins the two.
         ("cuda-graph-update", 2),
@@ -75,7 +75,7 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
         ("reserve-streams", 3),
         // The state of one sequence, or of the whole context.
         ("restore-indexer", 2),
-        // Two families, of which one needs flash attention and -kvu too.
+        // Two families, one of them in a case with flash attention and -kvu.
         ("server-swa-full", 2),
         // Only the source tells whether two families that go wrong after a shift have one bug.
         ("shift-indexer", 2),

@@ -180,8 +180,11 @@ impl Build {
         };
         let is_needed = |knob: Knob, value| knob.spec().default != Some(value) && !knob.spec().may_be_lacking;
         let lacking = side.knobs.iter().find(|(knob, value)| !capabilities.has(*knob) && is_needed(*knob, *value));
+        let is_split_over_nothing = side.knobs.is(Knob::SplitMode, "tensor") && !capabilities.uses_gpu(side);
         (refused.map(|flag| format!("unknown flag {flag}")))
             .or(lacking.map(|(knob, _)| format!("the build {} lacks {}; leave it out", self.name, knob.spelling())))
+            .or(is_split_over_nothing
+                .then(|| format!("this side of {} has no device, which -sm tensor needs", self.name)))
     }
 
     pub fn info(&self) -> &BuildInfo {

@@ -40,6 +40,8 @@ impl Allowance {
 }
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(4);
+/// After a call's last pass, llama.cpp may put its outputs in order by comparing each with each.
+const SECONDS_PER_PAIR_OF_TOKENS: f64 = 1e-9;
 
 pub struct Watch {
     allowance: Allowance,
@@ -75,6 +77,13 @@ impl Watch {
     /// `pass` is how long the longest pass through the model should take.
     pub fn with_pass(self, pass: Duration) -> Watch {
         Watch { pass_limit: self.allowance.limit(pass), ..self }
+    }
+
+    /// Allows for the work of a decode call that grows with the square of its tokens, whatever the model. It comes last.
+    pub fn with_call_of(self, tokens: u32) -> Watch {
+        let ordering = Duration::from_secs_f64(f64::from(tokens).powi(2) / 2.0 * SECONDS_PER_PAIR_OF_TOKENS);
+        let longer = |limit: Duration| limit.saturating_add(ordering.saturating_mul(self.allowance.times));
+        Watch { call_limit: longer(self.call_limit), pass_limit: longer(self.pass_limit), ..self }
     }
 
     pub fn call_ended(&mut self) {
@@ -131,6 +140,18 @@ mod tests {
     fn a_sleeping_child_hangs_and_one_that_waits_for_a_core_or_the_disk_does_not() {
         assert_eq!(ticks_to_hang(Duration::ZERO, false), Some(41));
         assert_eq!(ticks_to_hang(Duration::ZERO, true), None);
+    }
+
+    #[test]
+    fn a_huge_call_may_take_minutes_after_its_last_pass_and_a_usual_one_may_not() {
+        let seconds_to_hang = |tokens: u32| {
+            let mut watch = Watch::new(Duration::ZERO, Allowance::CPU).with_pass(Duration::ZERO).with_call_of(tokens);
+            watch.operation_ended();
+            let is_hung =
+                |tick: &u32| watch.tick(Some(Activity { cpu_time: TICK * *tick, waits_for_machine: false })).is_some();
+            (1..100_000).find(is_hung).map(|ticks| (TICK * ticks).as_secs())
+        };
+        assert_eq!([4096, 1 << 18].map(seconds_to_hang), [Some(10), Some(697)]);
     }
 
     #[test]

@@ -90,8 +90,9 @@ impl Outcome {
     #[track_caller]
     pub fn refuses(self, words: &[&str]) {
         let stderr = self.exits(2).stderr;
-        let lines: Vec<&str> =
-            stderr.lines().filter(|line| !line.starts_with("note:") && !line.starts_with("seed ")).collect();
+        // Only a slow machine shows progress.
+        let is_aside = |line: &str| ["note:", "seed ", "learning architectures:"].iter().any(|it| line.starts_with(it));
+        let lines: Vec<&str> = stderr.lines().filter(|line| !is_aside(line)).collect();
         assert!(lines.len() == 1 && words.iter().all(|word| lines[0].contains(word)), "wanted {words:?} in: {stderr}");
     }
 }

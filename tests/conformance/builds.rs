@@ -244,13 +244,18 @@ fn the_tool_engine_finds_and_shrinks_a_real_fault_between_two_builds() {
 }
 
 #[test]
-fn healthy_builds_and_copies_give_no_finding() {
+fn rounding_between_builds_and_copies_gives_no_finding() {
     let sandbox = sandbox();
     copy_binaries(NEW, &sandbox.path("copy/bin"), &sandbox.path("copy/lib"));
-    for (engine, runs) in [("library", 100), ("tool", 20)] {
-        for (other, expect) in [(&build(7126)[..], "close"), ("copy", "identical")] {
-            let options = format!("--expect {expect} --runs {runs} --engine {engine}");
-            let result = fuzz(&sandbox, [&build(NEW), other], &options).exits(0).json();
+    // The older build does fault on such a state, which 7126 mends. The tool engine restores none.
+    let real = "crash while decoding: llama_memory_recurrent::state_read_meta | m.gguf | \
+                llama_state_seq_set_data of an empty sequence";
+    for (engine, runs, differences) in [("library", 100, &[real][..]), ("tool", 20, &[])] {
+        for (other, expect, wanted) in [(&build(7126)[..], "close", differences), ("copy", "identical", &[])] {
+            let options = format!("--expect {expect} --runs {runs} --engine {engine} --out {engine}-{expect}");
+            let result = fuzz(&sandbox, [&build(NEW), other], &options).exits(i32::from(!wanted.is_empty())).json();
+            let signatures = Vec::from_iter(result["findings"].as_array().unwrap().iter().map(|it| &it["signature"]));
+            assert_eq!(signatures, wanted);
             assert!(result["comparisons"].as_u64().unwrap() >= runs * 9 / 10, "{result}");
         }
     }

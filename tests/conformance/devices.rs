@@ -131,3 +131,21 @@ fn the_fields_that_place_work_are_found_on_one_device() {
         assert!(idle.is_empty(), "{idle:?}");
     }
 }
+
+#[test]
+fn a_search_says_that_it_waits_for_shaders_and_for_how_long() {
+    let sandbox = sandbox();
+    let side =
+        format!("GGML_VK_VISIBLE_DEVICES=0 {} -fa off -c 4 -b 4 -ub 1 --chunks 1 -ctk f16 -ctv f16", build(9222));
+    let mut cold = command(&sandbox, &format!("fuzz -m m.gguf --a '{side}' --vary repeat --time 6s -j 1 --json"));
+    let outcome = Outcome::of(cold.env("MESA_SHADER_CACHE_DIR", sandbox.path("shaders"))).exits(0);
+    assert!(outcome.stderr.contains("the device compiles each shader on first use"), "{}", outcome.stderr);
+    assert!(outcome.json()["timing"]["compiling_shaders"].as_f64() >= Some(2.0), "{}", outcome.json());
+}
+
+#[test]
+fn tensors_that_are_split_over_devices_are_not_audited() {
+    let (sandbox, side) = (sandbox(), format!("--a '{TWO_DEVICES} {} -sm tensor'", build(9222)));
+    run(&sandbox, &format!("audit -m m.gguf {side}")).refuses(&["an audit can't read the tensors of -sm tensor"]);
+    run(&sandbox, &format!("fuzz --vary kernels {side}")).refuses(&["can't vary kernels", "-sm tensor"]);
+}

@@ -210,6 +210,7 @@ impl LibraryEngine {
             |tokens: u32| usual * (4.0 * f64::from(tokens) / (f64::from(batching.chunk) * chunks as f64)).min(1.0);
         let pass = self.expected(part(batching.ubatch.min(batching.largest_call())));
         let watch = self.watch(Stage::Decode, part(batching.largest_call())).with_pass(pass);
+        let watch = watch.with_call_of(batching.largest_call());
         match self.ask_watching(&request, Stage::Decode, watch, Some(&mut scores.logits))? {
             Response::Scored { rows, vocabulary, decode_nanos, graph, declined, audit }
                 if rows.len() == chunks * batching.scored_per_chunk() as usize =>

@@ -64,7 +64,7 @@ impl ToolEngine {
     fn start(&self, run: &Run, chunks: usize, save: bool) -> Result<Process, Stop> {
         let setup = &self.tool.setup;
         let command = self.tool.perplexity(&setup.models.native_path(&run.model)?, &run.side, setup.verbose)?;
-        let watch = self.watch(self.usual_seconds(run, chunks)?);
+        let watch = self.watch(self.usual_seconds(run, chunks)?).with_call_of(run.batching().largest_call());
         Ok(Process::start(command, &run.text, [Some(TEXT_FLAG), save.then_some(SAVE_FLAG)], watch, setup)?)
     }
 
