@@ -46,9 +46,7 @@ def named(name: str) -> Plant:
         return DECLARED[name]
     if name.startswith("dot-"):
         return made_up.dot(name.removeprefix("dot-"))
-    # The second set is held back, and its names would give it away.
-    names = ", ".join(plant.name for plant in DECLARED.values() if plant not in SETS["second"])
-    raise SystemExit(f"no plant is named {name}; there are {names}, the second set's, and dot-TYPE for any weight type")
+    raise SystemExit(f"no plant is named {name}; there are {', '.join(DECLARED)}, and dot-TYPE for any weight type")
 
 
 def chosen(options: Options) -> list[Table]:

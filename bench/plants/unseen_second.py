@@ -1,5 +1,4 @@
-"""The next eight real bugs that the rule of selection.md took. They are held back: whoever tunes the search must not
-read this file, code/second.h or the end of selection.md until the set has been measured."""
+"""The next eight real bugs that the rule of selection.md took."""
 
 from .edits import OPERATIONS, Edit, after_each_operation
 from .plant import Plant
