@@ -47,8 +47,8 @@ def small_case(folder: Path, jobs: int) -> Json:
     return campaign(folder, "-m", small, *sides, "--time", SECONDS, "-j", jobs, "--", *SMALL_CASE, *PINS)
 
 
-def small_case_rate(folder: Path, jobs: int) -> float:
-    return float(small_case(folder, jobs)["comparisons"] / SECONDS)
+def rate(summary: Json) -> float:
+    return float(summary["comparisons"] / summary["seconds"])
 
 
 @contextmanager
@@ -76,8 +76,8 @@ def stock_rate(folder: Path) -> float:
 def stock_loop(folder: Path) -> list[Row]:
     with one_core():
         summary, stock = small_case(folder, 1), stock_rate(folder)
-    ours, decoding = summary["comparisons"] / SECONDS, summary["timing"]["decoding"]
-    limit = f"{summary['comparisons'] / decoding / stock:.1f} times, as decode takes {decoding / SECONDS:.0%}"
+    ours, share = rate(summary), summary["timing"]["decoding"] / summary["seconds"]
+    limit = f"{ours / share / stock:.1f} times, as decode takes {share:.0%}"
     return [
         (
             "Comparisons a second on one core, against the stock loop",
@@ -89,7 +89,7 @@ def stock_loop(folder: Path) -> list[Row]:
 
 
 def two_jobs(folder: Path) -> list[Row]:
-    one, two = small_case_rate(folder, 1), small_case_rate(folder, 2)
+    one, two = rate(small_case(folder, 1)), rate(small_case(folder, 2))
     return [("Two jobs against one", "1.8 times", f"{two / one:.2f} times: {two:.0f} against {one:.0f} a second")]
 
 
