@@ -64,13 +64,14 @@ impl Harness {
         }
         comparison.verdict = if explained { Verdict::Rounding } else { Verdict::Wrong };
         let is_suspicious = explained && noise.excess(level) > SUSPICIOUS_EXCESS && comparison.b.audit.is_none();
-        let is_wanted = match mode {
+        let is_audited = match mode {
+            _ if !is_suspicious => false,
             Mode::AtLeast(_) => false,
             Mode::ReuseContext => self.is_worth_auditing(case, comparison)?,
             Mode::FreshContext | Mode::MeasureNoise => true,
         };
         comparison.noise = Some(noise);
-        if is_suspicious && is_wanted { self.audit_sides(case, comparison) } else { Ok(()) }
+        if is_audited { self.audit_sides(case, comparison) } else { Ok(()) }
     }
 
     fn sources(&self, case: &Case, positions: usize) -> Result<NoiseSources> {

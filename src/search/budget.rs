@@ -68,9 +68,12 @@ impl Budget {
 
     /// `decoding` is how long the case took in llama.cpp, where the search may look at a clock.
     pub fn note_speed(&mut self, Candidate { case, facts, .. }: &Candidate, decoding: Option<f64>) {
+        if !self.has_device {
+            return;
+        }
         let offloaded: f64 = case.runs().map(|run| cost::offloaded_seconds(run, facts, chunks(run))).sum();
         let proved = decoding.map_or(USUAL_SPEEDUP, |it| if it > 0.0 { OPTIMISM * offloaded / it } else { 0.0 });
-        self.speedup = if self.has_device { self.speedup.max(proved) } else { 1.0 };
+        self.speedup = self.speedup.max(proved);
     }
 
     fn seconds(&self, run: &Run, facts: &ModelFacts) -> f64 {

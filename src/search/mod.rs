@@ -44,7 +44,7 @@ use crate::triage::{Event, Events, Shared, TriageOptions};
 /// within the 10 seconds that the manual promises.
 const LAST_WORK: Duration = Duration::from_secs(7);
 /// Processes take turns on a device, so more jobs than keep it busy only lose time in changing over. A job that waits
-/// for shaders leaves it alone. docs/performance.md has figures.
+/// for shaders leaves it alone.
 const MOST_DEVICE_JOBS: u32 = 4;
 const MOST_JOBS_WITH_SHADERS: u32 = 8;
 const CORES_A_DEVICE_JOB: u32 = 2;
