@@ -14,7 +14,7 @@ const CONTINUED: i32 = 5;
 pub struct Log {
     pub is_verbose: bool,
     is_muted: bool,
-    pub captured: Option<String>,
+    captured: Option<String>,
     is_in_shown_line: bool,
 }
 
@@ -30,6 +30,13 @@ pub fn muted<T>(call: impl FnOnce() -> T) -> T {
     let result = call();
     log().is_muted = false;
     result
+}
+
+/// With all that llama.cpp logs meanwhile, which is then not shown.
+pub fn captured<T>(call: impl FnOnce() -> T) -> (T, String) {
+    log().captured = Some(String::new());
+    let result = call();
+    (result, log().captured.take().unwrap_or_default())
 }
 
 pub unsafe extern "C" fn on_line(level: i32, text: Text, _: Handle) {

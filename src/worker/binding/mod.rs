@@ -120,9 +120,7 @@ impl Api {
 
     /// Such as `8B`, for the metadata in this file. The loader logs it before it misses the first tensor.
     pub fn name_size(&'static self, metadata: &Path) -> Result<String, Halt> {
-        log::log().captured = Some(String::new());
-        drop(self.load(metadata, &vec![("device".into(), "none".into())]));
-        let logged = log::log().captured.take().unwrap_or_default();
+        let ((), logged) = log::captured(|| drop(self.load(metadata, &vec![("device".into(), "none".into())])));
         let name = logged.lines().find_map(|line| line.split_once("model type")?.1.split_once('='));
         name.map(|(_, name)| name.trim().to_owned()).ok_or_else(gave_up)
     }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use super::block::{BLOCK_BYTES, Block, Value};
 use super::functions::{GgufParameters, borrowed, c_path};
 use super::layout::{Layout, Place};
-use super::log::log;
+use super::log::captured;
 use super::{Api, Context, Model};
 use crate::model::{ByteOrder, Header, Recipe, Tensor, TensorType, WeightType};
 use crate::result::Stage;
@@ -112,9 +112,7 @@ impl Probe {
     pub fn watch(&self, name: &str, scene: &Scene) -> Seen {
         let mut seen = Seen::default();
         if self.begins(name.into(), scene.is_on_gpu) {
-            log().captured = Some(String::new());
-            seen.is_whole = self.play(scene, &mut seen).is_some();
-            seen.log = log().captured.take().unwrap_or_default();
+            (seen.is_whole, seen.log) = captured(|| self.play(scene, &mut seen).is_some());
         }
         seen
     }
@@ -197,10 +195,9 @@ impl Probe {
         if !self.begins(format!("the type {}", stored_as.name), false) {
             return Ok(false);
         }
-        log().captured = Some(String::new());
         let only_header = GgufParameters { no_alloc: true, tensors: std::ptr::null_mut() };
-        let read = unsafe { (functions.gguf_init_from_file)(c_path(&file.path()).as_ptr(), only_header) };
-        log().captured = None;
+        let (read, _) =
+            captured(|| unsafe { (functions.gguf_init_from_file)(c_path(&file.path()).as_ptr(), only_header) });
         Ok(!read.is_null() && {
             unsafe { (functions.gguf_free)(read) };
             unsafe { borrowed((functions.ggml_type_name)(stored_as.id)) }.eq_ignore_ascii_case(stored_as.name)
