@@ -70,6 +70,22 @@ fn options_choose_other_tensors_and_other_operations() {
     sandbox.run("model new qwen2moe -o m.gguf --with wings").refuses(&["wings", "fused_qkv"]);
 }
 
+#[test]
+fn rope_covers_a_part_of_each_head_in_the_architectures_that_allow_it() {
+    let sandbox = Sandbox::new();
+    // Phi-3 also has a factor for each rotated pair.
+    for family in ["stablelm", "phi3"] {
+        for (option, rotated) in [("", 32), ("--with partial_rotation", 16)] {
+            sandbox.run(&format!("model new {family} -o m.gguf --set head_size=32 {option}")).exits(0);
+            sandbox.run("audit -m m.gguf -- -c 8").exits(0);
+            let (file, key) = (std::fs::read(sandbox.path("m.gguf")).unwrap(), b"rope.dimension_count");
+            let value = file.windows(key.len()).position(|window| window == key).unwrap() + key.len() + 4;
+            assert_eq!(file[value], rotated, "{family} {option}");
+        }
+    }
+    sandbox.run("model new qwen2moe -o m.gguf --with partial_rotation").refuses(&["partial_rotation"]);
+}
+
 /// This is `cogvlm-output-rows` in docs/llama-cpp-bugs.md.
 #[test]
 fn a_finding_on_a_learned_architecture_is_shrunk_and_replays_without_learning() {

@@ -119,6 +119,15 @@ impl Draft {
         variations
     }
 
+    /// The settings that change if RoPE covers only half of each head, where it now covers the whole.
+    pub fn half_rotated(&self) -> Option<BTreeMap<String, String>> {
+        let mut half = self.clone();
+        half.loosened.push(("ROTATED", "HEAD_SIZE/2"));
+        let [whole, mut half] = [self, &half].map(|draft| draft.blueprint(&Shape::new()).settings);
+        half.retain(|key, value| whole.get(key) != Some(value));
+        self.is(("ROTATED", "HEAD_SIZE")).then_some(half)
+    }
+
     /// The keys that it may or may not read.
     pub fn untried_keys(&self) -> Vec<String> {
         let entries = self.entries();

@@ -138,6 +138,7 @@ impl Lesson<'_> {
         'anew: loop {
             let mut trial = Blueprint { options: options::candidates(&blueprint.tensors, scales), ..blueprint.clone() };
             trial.options.extend(self.draft.variations());
+            trial.options.extend(self.draft.half_rotated().map(|it| options::partial_rotation(it, &blueprint.tensors)));
             trial.options.retain(|option, _| Blueprint::is_name(option) && !refused.contains(option));
             for (option, variation) in &trial.options {
                 match unless_failed(self.run_alive(Recipe { options: [option.clone()].into(), ..recipe_of(&trial) }))? {
@@ -152,9 +153,8 @@ impl Lesson<'_> {
             }
             trial.options.retain(|option, _| !refused.contains(option));
             let added = trial.options.values().flat_map(|variation| variation.adds.keys());
-            blueprint
-                .matrices
-                .extend(added.filter(|it| it.ends_with(".weight")).map(|it| Tensor::role_of(it).to_owned()));
+            let matrices = added.filter(|it| it.ends_with(".weight") && !trial.tensors.contains_key(*it));
+            blueprint.matrices.extend(matrices.map(|it| Tensor::role_of(it).to_owned()));
             blueprint.options = trial.options;
             return Ok(());
         }

@@ -37,13 +37,17 @@ pub fn is_scale(name: &str) -> bool {
     matches!(stem_and_part(name).1, "scale" | "input_scale")
 }
 
+fn is_rope_factors(name: &str) -> bool {
+    stem_and_part(name).0.starts_with("rope_f")
+}
+
 /// The option that leaves this tensor out, with others of its kind.
 fn omission(name: &str) -> Option<String> {
     let (stem, part) = stem_and_part(name);
     let kind = match stem {
         _ if stem.ends_with("_shexp") => "shared_expert",
         "attn_q_norm" | "attn_k_norm" => "head_norms",
-        _ if stem.starts_with("rope_f") => "rope_factors",
+        _ if is_rope_factors(name) => "rope_factors",
         _ if part == "bias" && stem.contains("norm") => "norm_biases",
         _ if part == "bias" && stem.starts_with("attn_") => "attention_biases",
         _ if part == "bias" && stem.starts_with("ffn_") => "feed_forward_biases",
@@ -70,6 +74,13 @@ fn fused(tensors: &Formulas, parts: &[&str], whole: &str) -> Option<Variation> {
     // The loader looks for no scale of a matrix that isn't there.
     variation.removes.extend(parts.iter().map(|part| format!("{part}.scale")));
     Some(variation).filter(|variation| !variation.adds.is_empty())
+}
+
+/// RoPE's factors, where there are any, are one for each rotated pair.
+pub fn partial_rotation(settings: BTreeMap<String, String>, tensors: &Formulas) -> (String, Variation) {
+    let factors = tensors.iter().filter(|(name, _)| is_rope_factors(name));
+    let adds = factors.map(|(name, length)| (name.clone(), format!("{length}/2"))).collect();
+    ("partial_rotation".into(), Variation { settings, adds, ..Variation::default() })
 }
 
 /// Whether each is really an option, only a run can tell. `scales` are those that the model isn't given.

@@ -19,8 +19,9 @@ impl Formula<'_> {
             word.parse::<i64>().ok().or_else(|| shape.get(named()?).map(|value| i64::from(*value)))
         };
         let term = |term: &str| {
-            let (product, divisor) = term.split_once('/').unwrap_or((term, "1"));
-            product.split('*').try_fold(1i64, |all, word| all.checked_mul(factor(word)?))?.checked_div(factor(divisor)?)
+            let mut parts = term.split('/');
+            let product = parts.next()?.split('*').try_fold(1i64, |all, word| all.checked_mul(factor(word)?))?;
+            parts.try_fold(product, |all, divisor| all.checked_div(factor(divisor)?))
         };
         let sum = self.0.split('+').try_fold(0i64, |sum, each| sum.checked_add(term(each)?));
         sum.and_then(|sum| sum.try_into().ok()).ok_or_else(|| format!("has {:?}, which is no count", excerpt(self.0)))
