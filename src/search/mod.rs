@@ -46,7 +46,8 @@ const LAST_WORK: Duration = Duration::from_secs(7);
 /// Processes take turns on a device, so more jobs than keep it busy only lose time in changing over. A job that waits
 /// for shaders leaves it alone.
 const MOST_DEVICE_JOBS: u32 = 4;
-const MOST_JOBS_WITH_SHADERS: u32 = 8;
+const MOST_JOBS_WITH_SHADERS: u32 = 16;
+/// Except where shaders are compiled, which takes one.
 const CORES_A_DEVICE_JOB: u32 = 2;
 /// For about a dozen workers, on the device and off it.
 const DEVICE_JOB_BYTES: u64 = 6 << 30;
@@ -158,12 +159,13 @@ pub fn default_jobs(builds: &[Arc<Build>; 2], sides: &[Side; 2], model: Option<&
 fn device_jobs(build: &Build, model: Option<&ModelFacts>) -> u32 {
     let capabilities = build.capabilities();
     let memory = capabilities.free_device_bytes().unwrap_or(0).min(build.available_memory());
+    let cores = host::cores();
     let most = match model {
         // One job keeps the device busy with such a model.
         Some(model) if !crate::generate::is_small(model) => 1,
-        _ if capabilities.compiles_shaders() => MOST_JOBS_WITH_SHADERS,
-        _ => MOST_DEVICE_JOBS,
+        _ if capabilities.compiles_shaders() => MOST_JOBS_WITH_SHADERS.min(cores),
+        _ => MOST_DEVICE_JOBS.min(cores / CORES_A_DEVICE_JOB),
     };
     let job_bytes = DEVICE_JOB_BYTES + 4 * model.map_or(0, |model| model.bytes);
-    (memory / job_bytes).min(most.min(host::cores() / CORES_A_DEVICE_JOB).into()).max(1) as u32
+    (memory / job_bytes).min(most.into()).max(1) as u32
 }

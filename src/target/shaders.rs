@@ -1,22 +1,37 @@
 //! The caches in which drivers keep the shaders that they compile.
 //!
 //! Mesa's is shared by all processes. NVIDIA's gives each of the processes that run at once a file of its own, and shows
-//! it no other unless that is named as one to read.
+//! it no other unless that is named as one to read. It reads those once, so a process never sees what others compile later.
 
+use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use etcetera::BaseStrategy;
 use walkdir::WalkDir;
+
+use crate::case::Model;
 
 const NVIDIA: &str = "__GL_SHADER_DISK_CACHE";
 const NAME: &str = "worker";
 /// A file that holds only its header.
 const EMPTY_BYTES: u64 = 64;
+/// Shaders that take less are compiled again sooner than a worker starts.
+const LONG_COMPILATION: Duration = Duration::from_millis(1500);
+/// More than all jobs have in hand.
+const REMEMBERED_MODELS: usize = 64;
 
 fn own_folder(cache: &Path) -> PathBuf {
     cache.join("shaders")
+}
+
+/// The sizes and names of NVIDIA's files that hold shaders.
+fn own_files(cache: &Path) -> impl Iterator<Item = (u64, String)> {
+    WalkDir::new(own_folder(cache)).into_iter().flatten().filter_map(|file| {
+        let name = file.file_name().to_str()?.strip_suffix(".bin")?.to_owned();
+        Some((file.metadata().ok()?.len(), name)).filter(|(bytes, _)| *bytes > EMPTY_BYTES)
+    })
 }
 
 /// With these, a worker finds what all earlier ones have compiled. A user's own settings stand.
@@ -26,15 +41,37 @@ pub fn variables(cache: &Path) -> Vec<(String, OsString)> {
     if is_set || std::fs::create_dir_all(&folder).is_err() {
         return Vec::new();
     }
-    let files = WalkDir::new(&folder).into_iter().flatten().filter_map(|file| {
-        let name = file.file_name().to_str()?.strip_suffix(".bin")?.to_owned();
-        Some((file.metadata().ok()?.len(), name)).filter(|(bytes, _)| *bytes > EMPTY_BYTES)
-    });
-    let mut files = Vec::from_iter(files);
+    let mut files = Vec::from_iter(own_files(cache));
     files.sort_by(|one, other| other.cmp(one));
     let names = Vec::from_iter(files.into_iter().map(|(_, name)| name)).join(";");
     let values = [("PATH", folder.into()), ("APP_NAME", NAME.into()), ("READ_ONLY_APP_NAME", names.into())];
     values.into_iter().map(|(name, value)| (format!("{NVIDIA}_{name}"), value)).collect()
+}
+
+/// When shaders were last compiled at length for each model, into files that only later workers can read.
+#[derive(Default)]
+pub struct Compilations {
+    latest: VecDeque<(Model, Instant)>,
+    stored_bytes: u64,
+}
+
+impl Compilations {
+    /// Takes in a run that has just ended, and gives the time if it compiled.
+    pub fn note(&mut self, cache: &Path, model: &Model, took: Duration) -> Option<Instant> {
+        if took < LONG_COMPILATION {
+            return None;
+        }
+        let stored = own_files(cache).map(|(bytes, _)| bytes).sum();
+        let now = (std::mem::replace(&mut self.stored_bytes, stored) < stored).then(Instant::now)?;
+        self.latest.retain(|(other, _)| other != model);
+        self.latest.push_front((model.clone(), now));
+        self.latest.truncate(REMEMBERED_MODELS);
+        Some(now)
+    }
+
+    pub fn latest_for(&self, model: &Model) -> Option<Instant> {
+        self.latest.iter().find(|(other, _)| other == model).map(|(_, time)| *time)
+    }
 }
 
 /// Tells when shaders are compiled, by what that writes.
@@ -86,5 +123,18 @@ mod tests {
         let read = ("__GL_SHADER_DISK_CACHE_READ_ONLY_APP_NAME".into(), "worker2;worker0".into());
         assert!(variables(cache.path()).contains(&read));
         assert!(caches.have_grown());
+    }
+
+    #[test]
+    fn only_a_long_run_during_which_shaders_were_stored_is_a_compilation() {
+        let (cache, mut compilations) = (tempfile::tempdir().unwrap(), Compilations::default());
+        let [one, other] = ["one", "other"].map(|name| Model::File(name.into()));
+        assert_eq!(compilations.note(cache.path(), &one, LONG_COMPILATION), None);
+        std::fs::create_dir(own_folder(cache.path())).unwrap();
+        std::fs::write(own_folder(cache.path()).join("worker0.bin"), [0; 900]).unwrap();
+        assert_eq!(compilations.note(cache.path(), &one, LONG_COMPILATION / 2), None);
+        let time = compilations.note(cache.path(), &one, LONG_COMPILATION).unwrap();
+        assert_eq!(compilations.note(cache.path(), &other, LONG_COMPILATION), None);
+        assert_eq!([&one, &other].map(|model| compilations.latest_for(model)), [Some(time), None]);
     }
 }

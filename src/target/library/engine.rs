@@ -175,8 +175,26 @@ impl LibraryEngine {
         Ok(())
     }
 
+    /// Or else this side would compile again, for seconds, what the other has just compiled.
+    fn retire_those_without_shaders_for(&mut self, run: &Run) {
+        let Some(compiled) = self.library.compilations().latest_for(&run.model) else { return };
+        let environment = run.side.environment();
+        let is_behind = |worker: &Worker| worker.environment == environment && worker.shaders_as_of < compiled;
+        self.workers.retain(|worker| !is_behind(worker));
+        self.spare.take_if(|spare| is_behind(spare));
+    }
+
+    fn note_compilation(&mut self, run: &Run, took: Duration) {
+        if self.library.capabilities.compiles_shaders()
+            && let Some(time) = self.library.compilations().note(&self.library.launcher.setup.cache, &run.model, took)
+        {
+            self.workers[0].shaders_as_of = time;
+        }
+    }
+
     fn run_in_order(&mut self, run: &Run, options: &RunOptions, tracing: Tracing) -> Result<Outcome, Stop> {
         self.workers.retain(|worker| worker.contexts < MAX_CONTEXTS);
+        self.retire_those_without_shaders_for(run);
         let mut options = options.clone();
         for earlier in &run.prelude {
             self.run_one(earlier, &RunOptions { keep: KeptRows::Nothing, ..options }, tracing.min(Tracing::Ready))?;
@@ -217,6 +235,7 @@ impl LibraryEngine {
             {
                 self.library.time_a_run(start.elapsed().as_secs_f64(), usual);
                 self.decode_time += Duration::from_nanos(decode_nanos);
+                self.note_compilation(run, Duration::from_nanos(decode_nanos));
                 Ok((Scores { vocabulary, rows, declined, audit: audit.map(|audit| *audit), ..scores }, graph))
             }
             _ => Err(self.workers.remove(0).garbled(Stage::Decode)),

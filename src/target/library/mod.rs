@@ -16,6 +16,7 @@ use worker::Worker;
 
 use super::parts::{Parts, Stamp, modified};
 use super::setup::is_native;
+use super::shaders::Compilations;
 use super::watch::Watch;
 use super::{Build, Capabilities, Engine, Setup, Target, switches};
 use crate::case::Knob;
@@ -34,6 +35,7 @@ pub struct Library {
     version: String,
     /// How much longer than `cost` says its runs have lately taken, at worst.
     slowness: Mutex<Option<f64>>,
+    compilations: Mutex<Compilations>,
 }
 
 impl Library {
@@ -102,11 +104,22 @@ impl Library {
             teaches: has.teaches && has.shows_tensors,
             types: WeightType::ALL.iter().copied().filter(has_type).collect(),
         };
-        Ok(Ok(Library { launcher, capabilities, system: has.system, version: has.version, slowness: Mutex::default() }))
+        Ok(Ok(Library {
+            launcher,
+            capabilities,
+            system: has.system,
+            version: has.version,
+            slowness: Mutex::default(),
+            compilations: Mutex::default(),
+        }))
     }
 
     fn measured_slowness(&self) -> MutexGuard<'_, Option<f64>> {
         self.slowness.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn compilations(&self) -> MutexGuard<'_, Compilations> {
+        self.compilations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn has_decoded(&self) -> bool {

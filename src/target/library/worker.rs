@@ -26,6 +26,8 @@ pub struct Worker {
     pub tokenized: Option<((Text, bool), Tokens)>,
     pub context: Option<Settings>,
     pub contexts: u32,
+    /// It has the shaders that were compiled before then.
+    pub shaders_as_of: Instant,
 }
 
 /// The pipes, retried each tick for as long as the child is well.
@@ -109,6 +111,7 @@ impl Worker {
             tokenized: None,
             context: None,
             contexts: 0,
+            shaders_as_of: Instant::now(),
         })
     }
 
