@@ -52,8 +52,8 @@ def decode_share(run: Run, seconds: int) -> float:
     on the CPU, and the work on findings, count for nothing.
     """
     if not run.log or "began" not in run.log[0]:
-        # An older pplfuzz has one job.
-        return float(run.summary["timing"]["decoding"] / seconds)
+        # An older pplfuzz has one job, whose last case may outlast the search.
+        return min(1.0, float(run.summary["timing"]["decoding"] / seconds))
     shares = [0.0] * int(seconds / STEP_SECONDS)
     for case in (case for case in run.log if "-dev none" not in case["a"] + case["b"]):
         for step in range(int(case["began"] / STEP_SECONDS), int((case["began"] + case["seconds"]) / STEP_SECONDS)):
@@ -70,7 +70,7 @@ def speed(side: str, release: Path | None, seconds: int, warm_up: int, seed: int
         folder.mkdir(parents=True, exist_ok=True)
         for number, (name, program) in enumerate(programs.items()):
             if warm_up:
-                default_run(os.path.abspath(program), side, warm_up, seed + 1, folder / f"warm-up-{number}")
+                default_run(os.path.abspath(program), side, warm_up, seed, folder / f"warm-up-{number}")
             runs[name] = default_run(os.path.abspath(program), side, seconds, seed, folder / f"run-{number}")
     heading("Program", "Comparisons", "Against the last", "In decode", "GPU busy", "The workers' seconds")
     last = max(1, list(runs.values())[-1].summary["comparisons"])
