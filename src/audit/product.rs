@@ -26,6 +26,8 @@ struct Weights {
     sizes: Vec<f64>,
     /// A bound on the offset of each quantized block, where a rounding asks for it.
     offsets: Vec<f64>,
+    /// The rows that it is the sum of.
+    rows: usize,
 }
 
 /// A matrix's place among the planes of its tensor, which is its expert where there are any.
@@ -60,7 +62,7 @@ impl Weights {
     fn of_row(matrix: &Array, index: RowIndex, has_offsets: bool) -> Weights {
         let values = matrix.row(index);
         let offsets = if has_offsets { offsets_of(&values).collect() } else { Vec::new() };
-        Weights { sizes: sizes_of(&values, matrix), values, offsets }
+        Weights { sizes: sizes_of(&values, matrix), values, offsets, rows: 1 }
     }
 
     fn of_all_rows(matrix: &Array, [second, third]: Plane, signs: &[f64], has_offsets: bool) -> Weights {
@@ -80,7 +82,7 @@ impl Weights {
         }
         let offsets = offsets.into_iter().map(|square| DEVIATIONS / 2.0 * square.sqrt()).collect();
         let sizes = Vec::from_iter(squares.into_iter().zip(&values).map(|(square, sum)| square.sqrt().max(sum.abs())));
-        Weights { sizes: sizes_of(&sizes, matrix), values, offsets }
+        Weights { sizes: sizes_of(&sizes, matrix), values, offsets, rows }
     }
 
     /// `drift` is the share of its largest partial sum that a long sum may lose. None is over that of the terms of one sign.
@@ -93,10 +95,15 @@ impl Weights {
         let along =
             |sizes: &[f64], doubts: &[f64]| if doubts.is_empty() { 0.0 } else { sum_of_products(sizes, doubts) };
         let doubt = along(&self.sizes, &rounded.doubts) + along(&self.offsets, &rounded.residues) + scattered.sqrt();
+        // Each row's loss is at most that, and falls either way.
+        let underflow = rounded.underflow * (self.rows as f64).min(DEVIATIONS / 2.0 * (self.rows as f64).sqrt());
         Exact {
             value,
             size,
-            slack: doubt + size * (slack + sum_slack(self.values.len())) + drift * size.midpoint(value.abs()),
+            slack: doubt
+                + underflow
+                + size * (slack + sum_slack(self.values.len()))
+                + drift * size.midpoint(value.abs()),
         }
     }
 }

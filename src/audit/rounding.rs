@@ -13,6 +13,8 @@ pub const OFFSET_BLOCK: usize = 16;
 /// Values of `ggml_prec`, by which a node allows coarser sums or activations.
 const ALLOWS_BF16: i32 = 15;
 pub const ALLOWS_FOUR_BITS: i32 = 40;
+/// Of a weight in Q5_1.
+const LARGEST_CODE: f64 = 31.0;
 
 /// A token's activations, as a kernel sees them. An empty list stands for zeros.
 #[derive(Default)]
@@ -24,6 +26,8 @@ pub struct Rounded {
     pub scatter: Vec<f64>,
     /// What rounding took from each block. A kernel may multiply the weights' offset by the unrounded sum.
     pub residues: Vec<f64>,
+    /// How far a product with any row may be off, however small the row's weights are.
+    pub underflow: f64,
 }
 
 pub struct Rounding {
@@ -50,6 +54,10 @@ fn is_quantized_on_device(weights: TensorType, node: &Node) -> bool {
     node.is_coarse && weights.block > 1
 }
 
+fn has_offset_in_f16(weights: TensorType) -> bool {
+    [TensorType::Q4_1, TensorType::Q5_1].contains(&weights)
+}
+
 fn may_sum_in_bf16(weights: TensorType, node: &Node) -> bool {
     node.is_coarse && (weights == TensorType::BF16 || node.parameters[..4].contains(&ALLOWS_BF16))
 }
@@ -64,13 +72,14 @@ pub const ROUNDINGS: &[Rounding] = &[
     // The weights' offset is multiplied by a block's sum, which is kept in F16.
     rounding(
         "q8_1",
-        |weights, _| [TensorType::Q4_1, TensorType::Q5_1].contains(&weights),
+        |weights, _| has_offset_in_f16(weights),
         |x| Rounded { scatter: sums_in_f16(x), ..eight_bits(x, 32, half_scale) },
         2.0 * F16_UNIT,
     ),
     rounding("16-bit sums", |_, node| node.is_coarse, near_f16, HALF_SUMS),
     rounding("8 bits by 32", is_quantized_on_device, |x| loose_eight_bits(x, 32), HALF_SUMS),
     rounding("8 bits by 64", is_quantized_on_device, |x| loose_eight_bits(x, 64), HALF_SUMS),
+    rounding("scales in f16", |weights, node| node.is_coarse && has_offset_in_f16(weights), scales_in_f16, HALF_SUMS),
     rounding("any 8 bits", is_quantized_on_device, any_eight_bits, HALF_SUMS),
     rounding("bf16 sums", may_sum_in_bf16, near_f16, 4.0 * BF16_UNIT),
 ];
@@ -144,6 +153,16 @@ fn loose_eight_bits(activations: &[f64], block: usize) -> Rounded {
     };
     let blocks = activations.chunks(OFFSET_BLOCK).zip(rounded.values.chunks(OFFSET_BLOCK));
     Rounded { residues: blocks.zip(rounded.doubts.chunks(OFFSET_BLOCK)).map(residue).collect(), ..rounded }
+}
+
+/// CUDA multiplies the scales of two blocks in F16, which keeps few bits of a tiny product. The codes' sum multiplies that.
+fn scales_in_f16(activations: &[f64]) -> Rounded {
+    let loss = |block: &[f64]| {
+        let codes = block.iter().map(|value| value.abs()).sum::<f64>() / step_of(block).max(f64::MIN_POSITIVE);
+        F16_STEP / 2.0 * LARGEST_CODE * codes
+    };
+    let underflow = activations.chunks(32).map(|block| loss(block).powi(2)).sum::<f64>().sqrt();
+    Rounded { underflow, ..loose_eight_bits(activations, 32) }
 }
 
 /// Two steps are seven standard deviations of a rounding error.

@@ -75,6 +75,29 @@ fn a_quantized_zero_may_leave_the_rounding_of_its_offset_behind_and_no_more() {
 }
 
 #[test]
+fn a_device_may_multiply_the_scales_of_q5_1_in_f16_which_only_tiny_weights_feel() {
+    let codes = |at: usize| ((at * 7 % 32) as f32, (at * 4 + 3) as f32);
+    let excess = |scale: f32, is_coarse: bool, spoil: f32| {
+        let step = 1.0 / 256.0;
+        let weights = Array {
+            stored_as: TensorType::Q5_1,
+            shape: [32, 1, 1, 1],
+            strides: [24; 4],
+            dequantize: Box::new(move |_, values| (0..32).for_each(|at| values[at] = scale * codes(at).0)),
+            ..array([6, 1], vec![0.0; 6])
+        };
+        let activations = array([32, 1], (0..32).map(|at| step * codes(at).1).collect());
+        let sum: f32 = (0..32).map(|at| codes(at).0 * codes(at).1).sum();
+        let output = array([1, 1], vec![spoil * sum * f16::from_f32(scale * step).to_f32()]);
+        let node = Node { is_coarse, ..node("MUL_MAT", vec![weights, activations], output) };
+        Checker::default().check(&node).unwrap().excess()
+    };
+    // The product of the scales is 2.6 of F16's smallest steps, and is kept as 3.
+    assert!(excess(4e-5, true, 1.0) < 1.0 && excess(4e-5, false, 1.0) > 1.0 && excess(4e-5, true, 2.0) > 1.0);
+    assert!(excess(0.02, true, 1.0) < 1.0 && excess(0.02, true, 1.05) > 1.0);
+}
+
+#[test]
 fn a_devices_product_over_a_cache_may_round_its_sum_to_f16_after_every_sixteen_terms() {
     let excess = |values: &[f32], spoil: f32| {
         let add = |sum: f16, terms: &[f32]| f16::from_f32(sum.to_f32() + terms.iter().sum::<f32>());
