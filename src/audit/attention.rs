@@ -8,6 +8,8 @@ use crate::model::TensorType;
 const HALVES: i32 = 2;
 const SECTIONS: i32 = 8;
 const INTERLEAVED_SECTIONS: i32 = 40;
+/// Devices divide the chances by this until their sum is taken, which keeps it inside F16 and makes tiny terms coarser.
+const HEADROOM: f64 = 8.0;
 
 /// The chance of each score, beside a sink that takes its share and gives nothing.
 fn chances(scores: &[f64], sink: Option<f64>) -> Vec<f64> {
@@ -82,19 +84,26 @@ fn flash_row(node: &Node, [head, token, sequence]: RowIndex) -> Option<Vec<Exact
     let (scores, doubts): (Vec<f64>, Vec<f64>) = cells.iter().map(score).unzip();
     let chances = chances(&scores, sinks.first().map(|sinks| sinks.at([0; 3], head)));
     // A running sum in F16 is rounded again whenever a higher score rescales it.
-    let (sum, floor, unit) = match values.stored_as {
-        TensorType::BF16 if node.is_coarse => (4.0 * BF16_UNIT, F16_STEP, 0.0),
+    let (sum, unit) = match values.stored_as {
+        TensorType::BF16 if node.is_coarse => (4.0 * BF16_UNIT, 0.0),
         stored_as if node.is_coarse || stored_as == TensorType::F16 => {
-            (F16_UNIT * (8.0 + cells.len() as f64 / 8.0), F16_STEP * cells.len() as f64, F16_UNIT)
+            (F16_UNIT * (8.0 + cells.len() as f64 / 8.0), F16_UNIT)
         }
-        _ => (8.0 * sum_slack(cells.len()), 0.0, 0.0),
+        _ => (8.0 * sum_slack(cells.len()), 0.0),
     };
+    // The finest step of a chance, and of a term.
+    let step = match values.stored_as {
+        _ if node.is_coarse => HEADROOM * F16_STEP,
+        TensorType::F16 => F16_STEP,
+        _ => 0.0,
+    };
+    let floor = step * (cells.len() + sinks.len()) as f64;
     let usual_doubt: f64 = chances.iter().zip(&doubts).map(|(chance, doubt)| chance * doubt).sum();
     let mut row = vec![Exact { value: 0.0, size: 0.0, slack: floor }; values.shape[0]];
     // The least and the most that each sum has been. The sum of any stretch of cells is at most their distance.
     let mut spans = vec![(0.0, 0.0); row.len()];
     for ((cell, chance), doubt) in cells.into_iter().zip(chances).zip(doubts) {
-        let slack = chance * (sum + (doubt + usual_doubt).exp_m1());
+        let slack = chance * (sum + (doubt + usual_doubt).exp_m1()) + chance.min(step);
         for ((exact, (least, most)), value) in row.iter_mut().zip(&mut spans).zip(values.row(shared(values, cell))) {
             exact.value += chance * value;
             exact.size += chance * value.abs();

@@ -101,7 +101,9 @@ fn to_bf16(activations: &[f64]) -> Rounded {
 }
 
 fn near_f16(activations: &[f64]) -> Rounded {
-    Rounded { doubts: vec![F16_STEP; activations.len()], ..exactly(activations.to_vec()) }
+    // A sum in F16 is rounded after every sixteen terms, to a whole step at least.
+    let underflow = F16_STEP * (activations.len().div_ceil(16) as f64).sqrt();
+    Rounded { doubts: vec![F16_STEP; activations.len()], underflow, ..exactly(activations.to_vec()) }
 }
 
 fn half_scale(scale: f64) -> f64 {

@@ -109,10 +109,12 @@ fn a_devices_product_over_a_cache_may_round_its_sum_to_f16_after_every_sixteen_t
     // The sum is large on its way, and nearly nothing at its end.
     assert!(excess(&[vec![1.06; 4000], vec![-1.0; 4240]].concat(), 0.0) < 1.0);
     assert!(excess(&[1.0, -1.0].repeat(64), 2.0) > 1.0);
+    // A tiny sum keeps few bits.
+    assert!(excess(&[1e-6, 5e-7], 0.0) < 1.0 && excess(&[1e-6, 5e-7], 2e-7) > 1.0);
 }
 
-/// Of attention over equal scores to these values, whose output is `spoil` of their mean as an F16 sums it.
-fn excess_of_attention(values: &[f32], spoil: impl Fn(f32) -> f32) -> f64 {
+/// Over equal scores to these values. Its output is `spoil` of their mean as an F16 sums it.
+fn attention(values: &[f32], spoil: impl Fn(f32) -> f32) -> Node<'static> {
     let halves = |shape: [usize; 2], values: &[f32]| {
         let bytes: Vec<u8> = values.iter().flat_map(|value| f16::from_f32(*value).to_ne_bytes()).collect();
         let strides = [2, 2 * shape[0], bytes.len(), bytes.len()];
@@ -123,7 +125,25 @@ fn excess_of_attention(values: &[f32], spoil: impl Fn(f32) -> f32) -> f64 {
     let sum = values.iter().fold(f16::ZERO, |sum, value| sum + f16::from_f32(*value));
     let (keys, values, mask) = (halves([1, cells], &zeros), halves([1, cells], values), halves([cells, 1], &zeros));
     let output = array([1, 1], vec![spoil(sum.to_f32() / cells as f32)]);
-    excess("FLASH_ATTN_EXT", vec![array([1, 1], vec![0.0]), keys, values, mask], output).unwrap()
+    node("FLASH_ATTN_EXT", vec![array([1, 1], vec![0.0]), keys, values, mask], output)
+}
+
+fn excess_of_attention(values: &[f32], spoil: impl Fn(f32) -> f32) -> f64 {
+    Checker::default().check(&attention(values, spoil)).unwrap().excess()
+}
+
+/// An H200 gave this error for a first token, one of whose values was 133 of F16's smallest steps.
+#[test]
+fn a_devices_attention_may_keep_a_tiny_term_to_eight_steps_of_f16_and_no_worse() {
+    let as_cuda = |value: f32| f16::from_f32(value / 8.0).to_f32() / (-2.0793f32).exp();
+    let deviation = |steps: f64, is_coarse: bool, spoil: f32| {
+        let node = attention(&[(steps * F16_STEP) as f32], |value| spoil * as_cuda(value));
+        Checker::default().check(&Node { is_coarse, ..node }).unwrap()
+    };
+    let seen = deviation(133.0, true, 1.0);
+    assert!((seen.error - 0.022_411_6).abs() < 1e-6 && seen.excess() < 1.0, "{}", seen.error);
+    assert!(deviation(133.0, false, 1.0).excess() > 1.0 && deviation(133.0, true, 1.1).excess() > 1.0);
+    assert!(deviation(1e7, true, 1.0).excess() < 1.0 && deviation(1e7, true, 1.01).excess() > 1.0);
 }
 
 #[test]
