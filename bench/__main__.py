@@ -58,7 +58,9 @@ def main() -> int:
     command.add_argument("side", help="a build that has a GPU, with any flags")
     command.add_argument("--release", type=Path, metavar="PATH", help="an older pplfuzz")
     command.add_argument("--seconds", type=int, default=60)
-    command.add_argument("--warm-up", type=int, default=0, metavar="SECONDS", help="of the same search first, for the shaders")
+    command.add_argument(
+        "--warm-up", type=int, default=0, metavar="SECONDS", help="of the same search first, for the shaders"
+    )
     command.add_argument("--seed", type=int, default=1)
     command.add_argument("--out", type=Path, metavar="DIR", help="where to keep the logs and the findings")
     command = commands.add_parser("kernel", help="time to find a kernel's bug that is live in a build, with no hint")
