@@ -1,6 +1,7 @@
 //! Shares a job's time out among chunk lengths, and says which candidates cost too much.
 
 use super::candidate::Candidate;
+use super::pace::{Lap, Pace};
 use crate::case::{Knob, Knobs, Model, Relation, Run, Side, Text, cost};
 use crate::generate::{Length, Stretch};
 use crate::model::ModelFacts;
@@ -44,9 +45,7 @@ const WORTH_KEPT: f64 = 0.4;
 struct Spending {
     seconds: f64,
     cases: u32,
-    /// What `cost` estimated for the cases that ran, and what they took.
-    estimated: f64,
-    measured: f64,
+    pace: Pace,
 }
 
 pub struct Budget {
@@ -159,8 +158,7 @@ impl Budget {
 
     /// Seconds taken for each second of `cost`'s estimate, at this length or else the nearest shorter one that has run.
     pub fn pace(&self, length: Length) -> f64 {
-        let known = self.spent[..=length as usize].iter().rfind(|spent| spent.estimated > 0.0);
-        known.map_or(1.0, |spent| spent.measured / spent.estimated)
+        self.spent[..=length as usize].iter().rev().find_map(|spent| spent.pace.ratio()).unwrap_or(1.0)
     }
 
     fn expected_seconds(&self, length: Length) -> f64 {
@@ -175,11 +173,11 @@ impl Budget {
         self.spent[length as usize].cases += 1;
     }
 
-    pub fn charge_case(&mut self, length: Length, estimate: f64, seconds: f64) {
-        let seconds = seconds.min(MAX_OVERRUN * estimate * self.pace(length));
+    pub fn charge_case(&mut self, length: Length, lap: Lap) {
+        let pace = self.pace(length);
+        let seconds = lap.seconds.min(MAX_OVERRUN * lap.estimate * pace);
         self.charge(length, seconds);
-        let spent = &mut self.spent[length as usize];
-        (spent.estimated, spent.measured) = (spent.estimated + estimate, spent.measured + seconds);
+        self.spent[length as usize].pace.note(Lap { seconds, ..lap }, pace);
     }
 
     /// For a turn that gave no case, which must cost something or it would never end.
@@ -219,7 +217,7 @@ mod tests {
         let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), false, false);
         let mut others = 0.0;
         while budget.next_length(&[Length::Tiny, Length::Long], Some(7.0)) == Length::Tiny {
-            budget.charge_case(Length::Tiny, 0.01, 0.02);
+            budget.charge_case(Length::Tiny, Lap::whole(0.01, 0.02));
             others += 0.02;
         }
         let earned = others * SHARES[Length::Long as usize] / SHARES[Length::Tiny as usize];
@@ -230,7 +228,7 @@ mod tests {
     fn tiny_cases_that_never_stop_reaching_new_coverage_leave_the_longer_ones_most_of_their_time() {
         let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), false, true);
         for _ in 0..3000 {
-            budget.charge_case(budget.next_length(&Length::ALL, None), 0.1, 0.1);
+            budget.charge_case(budget.next_length(&Length::ALL, None), Lap::whole(0.1, 0.1));
             budget.note_tiny_case(true);
         }
         let percent = budget.spent[Length::Medium as usize].seconds / 3.0;
@@ -240,8 +238,8 @@ mod tests {
     #[test]
     fn one_runaway_case_does_not_keep_its_length_out_for_the_rest_of_a_run() {
         let mut budget = Budget::new(Recipe::new("llama", WeightType::F32, 0).unwrap().facts(), true, false);
-        budget.charge_case(Length::Long, 0.5, 100.0);
-        (0..200).for_each(|_| budget.charge_case(Length::Tiny, 0.01, 0.01));
+        budget.charge_case(Length::Long, Lap::whole(0.5, 100.0));
+        (0..200).for_each(|_| budget.charge_case(Length::Tiny, Lap::whole(0.01, 0.01)));
         assert_eq!(budget.next_length(&[Length::Tiny, Length::Long], Some(0.01)), Length::Long);
     }
 }

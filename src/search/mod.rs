@@ -8,6 +8,7 @@ mod job;
 mod learning;
 mod models;
 mod opening;
+mod pace;
 mod reach;
 mod scheduler;
 mod skip;

@@ -1,6 +1,7 @@
 //! Shares part of a job's time out among the stretches. A case waits until its share has paid for it.
 
 use super::candidate::Candidate;
+use super::pace::{Lap, Pace};
 use crate::generate::Stretch;
 
 /// What a stretch may take.
@@ -37,9 +38,7 @@ const MOST_SKIPPED: u32 = 8;
 #[derive(Default)]
 struct Account {
     spent: f64,
-    /// What `cost` estimated for the cases that ran, and what they took.
-    estimated: f64,
-    measured: f64,
+    pace: Pace,
     skipped_in_a_row: u32,
     /// With its estimate.
     waiting: Option<(Candidate, f64)>,
@@ -48,7 +47,7 @@ struct Account {
 impl Account {
     /// `other` is that of ordinary cases, which stands in until some of these have run.
     fn pace(&self, other: f64) -> f64 {
-        if self.estimated > 0.0 { self.measured / self.estimated } else { other }
+        self.pace.ratio().unwrap_or(other)
     }
 }
 
@@ -109,12 +108,12 @@ impl Stretches {
     }
 
     /// For every case that has run.
-    pub fn charge(&mut self, stretch: Option<Stretch>, estimate: f64, seconds: f64) {
-        self.total += seconds;
+    pub fn charge(&mut self, stretch: Option<Stretch>, lap: Lap, pace: f64) {
+        self.total += lap.seconds;
         self.cases = self.cases.saturating_add(1);
         if let Some(account) = stretch.map(|stretch| &mut self.accounts[stretch as usize]) {
-            account.spent += seconds;
-            (account.estimated, account.measured) = (account.estimated + estimate, account.measured + seconds);
+            account.spent += lap.seconds;
+            account.pace.note(lap, account.pace(pace));
         }
     }
 }
@@ -126,9 +125,9 @@ mod tests {
     #[test]
     fn one_slow_case_earns_no_stretch() {
         let mut stretches = Stretches::new(vec![Stretch::Far], false);
-        stretches.charge(None, 0.01, 17.0);
+        stretches.charge(None, Lap::whole(0.01, 17.0), 1.0);
         assert!(stretches.in_need(100.0, 8.0).is_none());
-        (1..HEAD_START_CASES).for_each(|_| stretches.charge(None, 0.01, 1.0));
+        (1..HEAD_START_CASES).for_each(|_| stretches.charge(None, Lap::whole(0.01, 1.0), 1.0));
         assert!(stretches.in_need(100.0, 100.0).is_some());
     }
 }

@@ -36,7 +36,7 @@ const LAST_MOMENTS: Duration = Duration::from_secs(5);
 const NO_CASE: &str = "no case can be drawn: llama.cpp refuses these sides by rule, their difference means nothing to this \
                        model, or their pins ask for more than --max-tokens";
 const CLEANLY_REFUSED: &str = "the build doesn't take their settings, and said so";
-/// What a skipped case is charged, so that a length that is always skipped has its turn end.
+/// The least that a skipped case is charged, so that a length that is always skipped has its turn end.
 const SKIPPED_SECONDS: f64 = 0.02;
 
 pub struct Job<'a> {
@@ -227,11 +227,11 @@ impl<'a> Job<'a> {
         let decoding = self.decode_time() - decoded;
         self.events.tell(Event::Timed { searching, decoding });
         if let Some(skip) = Skip::of(self.search, self.harness_for(case), case, &comparison)? {
-            self.pass_over(&candidate, &comparison, skip);
+            self.pass_over(&candidate, &comparison, skip, searching);
             return Ok(false);
         }
         let record = Record::new(case, &candidate.facts, &comparison, searching);
-        let took = Took { seconds: searching.as_secs_f64(), decoding: decoding.as_secs_f64() };
+        let took = Took { seconds: searching.as_secs_f64(), decoding: decoding.as_secs_f64(), is_skipped: false };
         let (stretch, began) = (candidate.stretch.map(Stretch::name), (start - self.shared.start).as_secs_f64());
         self.events.tell(Event::Compared(Box::new(Record { stretch, began, decoding: took.decoding, ..record })));
         if self.scheduler.learn(&candidate, &comparison, took)
@@ -323,7 +323,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn pass_over(&mut self, candidate: &Candidate, comparison: &Comparison, skip: Skip) {
+    fn pass_over(&mut self, candidate: &Candidate, comparison: &Comparison, skip: Skip, searching: Duration) {
         self.last_skip = skip.error();
         let (event, whole_family) = match skip {
             Skip::Unloadable { build, is_base: true, family: Some(family) } => {
@@ -353,7 +353,8 @@ impl<'a> Job<'a> {
                 let failed_on_users_model = candidate.case.recipe().is_none() && comparison.failures().next().is_some();
                 self.fruitless += if failed_on_users_model || is_served { USER_MODEL_FAILURE } else { 0 };
                 self.fruitless += if comparison.verdict == Verdict::Hang { MAX_FRUITLESS / 3 } else { 0 };
-                self.scheduler.learn(candidate, comparison, Took { seconds: SKIPPED_SECONDS, decoding: 0.0 });
+                let seconds = searching.as_secs_f64().max(SKIPPED_SECONDS);
+                self.scheduler.learn(candidate, comparison, Took { seconds, decoding: 0.0, is_skipped: true });
                 return self.events.tell(Event::Skipped(reason));
             }
         };

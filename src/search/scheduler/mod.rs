@@ -13,6 +13,7 @@ use super::budget::Budget;
 use super::candidate::{Candidate, twice};
 use super::coverage::{features, kernel_feature};
 use super::models::{ModelTurns, Purpose};
+use super::pace::Lap;
 use super::stretches::Stretches;
 use super::tokenizers::TokenizerTurns;
 use super::warmth::{USUAL_LOSS_SECONDS, Warmth};
@@ -60,6 +61,7 @@ const MOST_DUE: f64 = 2.0;
 pub struct Took {
     pub seconds: f64,
     pub decoding: f64,
+    pub is_skipped: bool,
 }
 
 /// What a candidate is made on.
@@ -322,6 +324,7 @@ impl<'a> Scheduler<'a> {
     /// Takes in a case that has run, and says whether it is worth keeping in a corpus.
     pub fn learn(&mut self, candidate: &Candidate, comparison: &Comparison, took: Took) -> bool {
         let Candidate { case, facts, length, stretch, .. } = candidate;
+        let ended_early = took.is_skipped || comparison.failures().next().is_some();
         let (usual, took) = (self.budget.estimate(candidate), Some(took).filter(|_| self.search.runs.is_none()));
         let seconds = took.map_or(usual, |took| took.seconds);
         if let Some(warmth) = &mut self.warmth {
@@ -331,10 +334,11 @@ impl<'a> Scheduler<'a> {
         if comparison.difference.is_some() {
             self.budget.note_speed(candidate, took.map(|took| took.decoding));
         }
-        self.stretches.charge(*stretch, usual, seconds);
+        let lap = Lap { estimate: usual, seconds, ended_early };
+        self.stretches.charge(*stretch, lap, self.budget.pace(Length::Medium));
         stretch.inspect(|stretch| self.stretches.note_outcome(*stretch, comparison.verdict == Verdict::Skipped));
         if stretch.is_none() {
-            self.budget.charge_case(*length, usual, seconds);
+            self.budget.charge_case(*length, lap);
         }
         match case.recipe() {
             Some(recipe) if comparison.verdict == Verdict::Skipped => self.turns.note_miss(&recipe.family),

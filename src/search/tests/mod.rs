@@ -37,6 +37,8 @@ struct Ended {
     cases: Vec<String>,
     /// Each with how near it came to the limit of rounding.
     verdicts: Vec<(Verdict, f64)>,
+    /// The seconds of the longest comparison.
+    slowest: f64,
     time: Duration,
 }
 
@@ -121,16 +123,17 @@ impl Campaign {
     fn try_run(&self) -> (Ended, crate::error::Result<()>) {
         let clock = &self.builds[0].setup().clock;
         let (start, mut totals, mut cases) = (clock.now(), Totals::default(), Vec::new());
-        let mut verdicts = Vec::new();
+        let (mut verdicts, mut slowest) = (Vec::new(), 0f64);
         let ending = fuzz(self.builds.clone(), &self.search, &self.options, start, &mut |event| {
             if let Some(Event::Compared(record)) = &event {
-                let Record { case, verdict, excess, .. } = &**record;
+                let Record { case, verdict, excess, seconds, .. } = &**record;
+                slowest = slowest.max(*seconds);
                 verdicts.push((*verdict, *excess));
                 cases.push(case.clone());
             }
             event.into_iter().for_each(|event| totals.add(event));
         });
-        (Ended { totals, cases, verdicts, time: clock.since(start) }, ending)
+        (Ended { totals, cases, verdicts, slowest, time: clock.since(start) }, ending)
     }
 
     fn run(&self) -> Ended {

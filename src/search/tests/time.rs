@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{Campaign, wrong_when};
-use crate::case::Relation;
+use crate::case::{Model, Relation};
+use crate::result::Stage;
 use crate::target::fake::Fault;
 
 #[test]
@@ -54,4 +55,18 @@ fn a_case_that_is_only_slower_than_a_search_waits_is_run_once_more_and_dropped()
     let campaign = Campaign::new(move |request| is_slow(request.run.batching().chunk).then_some(Fault::Slow));
     let totals = campaign.varying(&[Relation::Repeat]).run().totals;
     assert!(totals.verdicts["hang"] > 0 && totals.findings.is_empty() && totals.unconfirmed == 0);
+}
+
+#[test]
+fn a_costly_case_that_fails_at_once_makes_the_next_ones_look_no_cheaper() {
+    let campaign = Campaign::new(|request| {
+        let is_recurrent = matches!(&request.run.model, Model::Generated(recipe) if recipe.facts().recurrent);
+        let is_far = request.run.batching().tokens() > 1 << 15;
+        (is_recurrent && is_far).then_some(Fault::Abort(Stage::Context, "far.c:1: ASSERT(far)"))
+    });
+    let mut campaign = campaign.with_families(&["mamba2", "llama"]).varying(&[Relation::Ubatch]).for_seconds(200, 1);
+    campaign.search.space.far_tokens = 1 << 20;
+    let ended = campaign.run();
+    assert_eq!(ended.totals.findings.len(), 1);
+    assert!(ended.slowest < 16.0, "{}", ended.slowest);
 }
