@@ -111,8 +111,10 @@ def decode_share(folder: Path) -> list[Row]:
 def searching_share(folder: Path) -> list[Row]:
     """A default campaign that is told of upstream's bugs."""
     summary = campaign(folder, "-j", 2, "--known", REPOSITORY / "corpora/regressions")
-    share = summary["timing"]["searching"] / (2 * summary["seconds"])
-    return [("Share of a default campaign spent searching, with `--known`", "75%", f"{share:.0%}")]
+    searching, learning = (summary["timing"][part] / (2 * summary["seconds"]) for part in ("searching", "learning"))
+    # Architectures are learned once for a build, so the share depends on what the cache holds.
+    shares = f"{searching:.0%}, and {learning:.0%} learning architectures"
+    return [("Share of a default campaign spent searching, with `--known`", "75%", shares)]
 
 
 def shrinking(folder: Path) -> list[Row]:
