@@ -158,6 +158,13 @@ impl Finding {
         }
     }
 
+    /// A trace stands in for the smaller case's own until that is made, but not one of another family's graph.
+    pub(crate) fn shrink_to(&mut self, smaller: Evidence) {
+        let [before, after] = [&self.minimal, &smaller].map(|it| it.case.recipe().map(|recipe| &recipe.family));
+        self.explanation.trace.take_if(|_| before != after);
+        self.minimal = smaller;
+    }
+
     /// The one that each side ran on.
     pub fn machines(&self) -> impl Iterator<Item = &Hardware> {
         self.builds.iter().map(|build| build.machine.as_ref().unwrap_or(&self.hardware))

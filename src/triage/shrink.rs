@@ -121,7 +121,9 @@ impl Triage<'_> {
             events.tell(Event::Busy { job, with: Some(task) });
             // A twin is saved only together with the case on the user's model.
             if checkpoint.has_passed() && !matches!(best.case.a.model, Model::Twin(_)) {
-                save(harness, &mut Finding { minimal: best.clone(), ..first.clone() }, folder)?;
+                let mut so_far = first.clone();
+                so_far.shrink_to(best.clone());
+                save(harness, &mut so_far, folder)?;
                 checkpoint = clock.after(CHECKPOINT_PERIOD);
             }
             Ok(())
@@ -131,8 +133,8 @@ impl Triage<'_> {
         let mut minimiser = self.minimiser(&first, workers, deadline, &mut on_improved);
         let finished = minimiser.shrink().and_then(|finished| Ok(minimiser.shrink_on_twin(twins)?.unwrap_or(finished)));
         finding.amplified = minimiser.last_convincing().filter(|_| finished.is_ok());
-        (finding.minimal, finding.original, finding.stand_in) =
-            (minimiser.best, minimiser.original, minimiser.stand_in);
+        finding.shrink_to(minimiser.best);
+        (finding.original, finding.stand_in) = (minimiser.original, minimiser.stand_in);
         finding.fully_shrunk = matches!(finished, Ok(true));
         finished.map(drop)
     }

@@ -1,7 +1,8 @@
 //! What becomes of a hit.
 
-use std::sync::Mutex;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rand::{Rng, SeedableRng};
 
@@ -26,6 +27,28 @@ fn a_fault_is_found_unaided_shrunk_to_its_edge_and_traced_whatever_the_seed() {
         assert!(finding.explanation.edges[0].starts_with("passes at 7 threads"), "{:?}", finding.explanation.edges);
         assert_eq!(finding.explanation.trace.as_ref().unwrap().culprit.as_ref().unwrap().operation, "MUL_MAT");
     }
+}
+
+#[test]
+fn a_finding_that_moves_to_another_family_is_never_saved_with_the_trace_of_the_first() {
+    let (out, states) = (Arc::new(OnceLock::<PathBuf>::new()), Arc::new(Mutex::new(Vec::new())));
+    let (watched, seen) = (out.clone(), states.clone());
+    // An interruption would leave whatever is saved while a run goes on.
+    let campaign = Campaign::new(move |request| {
+        for folder in watched.get().unwrap().read_dir().into_iter().flatten() {
+            let Ok(text) = std::fs::read(folder.unwrap().path().join("finding.json")) else { continue };
+            let saved: serde_json::Value = serde_json::from_slice(&text).unwrap();
+            let family = &saved["minimal"]["case"]["a"]["model"]["generated"]["recipe"]["family"];
+            let is_traced = !saved["explanation"]["trace"].is_null();
+            seen.lock().unwrap().push((family.as_str().unwrap().to_owned(), is_traced));
+        }
+        wrong_when(request.run.side.knobs.batch_threads() >= 8)
+    });
+    out.set(campaign.folder.path().join("out")).unwrap();
+    campaign.with_families(&["qwen3"]).run();
+    let mut states = states.lock().unwrap();
+    states.dedup();
+    assert_eq!(*states, [("qwen3".into(), true), ("llama".into(), false), ("llama".into(), true)]);
 }
 
 #[test]
