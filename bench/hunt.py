@@ -47,17 +47,17 @@ class Bug:
         stored = json.loads((folder / "finding.json").read_text())
         if not self.has_trigger(stored) or replay(folder, self.fixed) != 0:
             return False
-        # With a base, a finding is either of the bad build alone or between the two.
-        pairs = [self.bad, self.bad + self.fixed] if self.has_base else [self.bad]
-        return not self.must_recur or any(replay(folder, builds) == 1 for builds in pairs)
+        return not self.must_recur or replay(folder, self.bad + self.fixed if self.has_base else self.bad) == 1
 
 
-def on(builds: list[Path]) -> list[Word]:
-    return ["--build-a", builds[0], "--build-b", builds[-1]]
+def on(folder: Path, builds: list[Path]) -> list[Word]:
+    """A search of two builds also makes findings of one alone, and then only the first is meant."""
+    is_of_two = json.loads((folder / "finding.json").read_text())["two_builds"]
+    return ["--build-a", builds[0], "--build-b", builds[-1 if is_of_two else 0]]
 
 
 def replay(folder: Path, builds: list[Path]) -> int:
-    process = start("replay", folder, *on(builds))
+    process = start("replay", folder, *on(folder, builds))
     process.communicate()
     return process.returncode
 
@@ -89,7 +89,7 @@ def search(bug: Bug, seed: int, limit: int, options: list[Word], work: Path) -> 
 
 
 def shrinks_to_the_bug(bug: Bug, folder: Path, work: Path) -> bool:
-    shrinker = start("shrink", folder, *on(bug.bad), "--out", work / "shrunk", log=subprocess.STDOUT)
+    shrinker = start("shrink", folder, *on(folder, bug.bad), "--out", work / "shrunk", log=subprocess.STDOUT)
     printed, _ = shrinker.communicate()
     print(printed, file=sys.stderr)
     shrunk = [path.parent for path in (work / "shrunk").glob("*/finding.json")]
@@ -103,7 +103,7 @@ def steps(folder: Path) -> int:
 
 
 def is_finished_well(bug: Bug, folder: Path, work: Path) -> bool:
-    findings = pplfuzz("shrink", folder, *on(bug.bad), "--out", work / "titled", "--json")["findings"]
+    findings = pplfuzz("shrink", folder, *on(folder, bug.bad), "--out", work / "titled", "--json")["findings"]
     shrunk = [(finding.get("title", ""), Path(finding["path"])) for finding in findings]
     sys.stderr.write(f"{bug.name} is titled {[f'{title} ({steps(path)} steps at most)' for title, path in shrunk]}\n")
     return any(
