@@ -153,7 +153,7 @@ pub fn run(mut arguments: Arguments) -> Result<Exit> {
         .transpose()?;
     // A build that is met for the first time can take many seconds to open, on an emulator or if it hangs.
     let ready = Instant::now();
-    let is_served = setup.engine == EngineChoice::Server || arguments.vary == [Relation::Server];
+    let is_served = setup.engine == EngineChoice::Server || space.relations == [Relation::Server];
     if let Some(lacking) = builds.iter().chain(&base).find(|build| is_served && !build.has_server()) {
         bad_input!("the build {} has no llama-server; build it, or name a build that has one with --a", lacking.name);
     }

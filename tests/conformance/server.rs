@@ -88,6 +88,8 @@ fn an_abort_on_a_repeated_prompt_is_found_and_its_script_tells_the_builds_apart(
 #[test]
 fn a_build_without_a_server_is_refused_by_name() {
     Sandbox::new().run("fuzz --engine server").refuses(&["builtin has no llama-server"]);
+    let line = format!("fuzz --a {} --base builtin --vary server,server", build(9222));
+    Sandbox::new().run(&line).refuses(&["builtin has no llama-server"]);
 }
 
 /// The process and port of a server that this process has started, once it listens.
