@@ -23,7 +23,7 @@ use crate::search::{Catalog, Search, Totals};
 use crate::store::{self, Findings};
 use crate::sys::terminal::{self, StatusLine, note, say};
 use crate::target::Build;
-use crate::triage::{Event, Listed, TriageOptions};
+use crate::triage::{Doubt, Event, Listed, TriageOptions};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 
@@ -148,11 +148,11 @@ impl<'a> Progress<'a> {
             Some(Event::Found(listed)) => self.announce(listed),
             Some(Event::Repeated(listed)) if !self.totals.has(&listed.path) => self.announce(listed),
             Some(Event::Minimal) => self.first_minimal = self.first_minimal.or(Some(self.start.elapsed())),
-            Some(Event::Unconfirmed { path, was_tried }) => {
-                let why = if *was_tried {
-                    "didn't show again in fresh processes"
-                } else {
-                    "was left unconfirmed when the run ended"
+            Some(Event::Unconfirmed { path, doubt }) => {
+                let why = match doubt {
+                    Doubt::NotShownAgain => "didn't show again in fresh processes",
+                    Doubt::CutOff => "was left unconfirmed when the run ended",
+                    Doubt::CutOffOnBase => "whose fault the base has was left unconfirmed when the run ended",
                 };
                 note!("a case {why}; it is in {}", path.display())
             }
@@ -220,7 +220,7 @@ impl<'a> Progress<'a> {
     }
 
     fn notes(&self, search: &Search) -> Vec<String> {
-        let Totals { skipped, dropped, unloadable, unconfirmed, untried, repeats, .. } = &self.totals;
+        let Totals { skipped, dropped, unloadable, not_shown_again, repeats, .. } = &self.totals;
         let mut notes = self.remarks.clone();
         let unreached = self.unreached().len() as u64;
         notes.extend((unreached > 0).then(|| {
@@ -265,7 +265,7 @@ impl<'a> Progress<'a> {
         );
         let counts = [
             (*dropped, "generated model", "dropped, for overflowing on a plain text"),
-            (unconfirmed - untried, "case", "unconfirmed, for never showing again"),
+            (*not_shown_again, "case", "unconfirmed, for never showing again"),
             (*repeats, "hit", "of a bug that had a finding already"),
         ];
         notes.extend(

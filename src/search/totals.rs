@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::generate::Stretch;
 use crate::learn::LeftOut;
 use crate::result::{Rate, Status};
-use crate::triage::{Event, Listed};
+use crate::triage::{Doubt, Event, Listed};
 
 /// Reasons hold numbers, so there is no end to them.
 const MAX_REASONS: usize = 20;
@@ -39,8 +39,9 @@ pub struct Totals {
     pub findings: Vec<Listed>,
     pub repeats: u64,
     pub unconfirmed: u64,
-    /// Those of the unconfirmed hits that there was no time to try again.
+    /// Those of the unconfirmed hits that may be new, and that there was no time to try again.
     pub untried: u64,
+    pub not_shown_again: u64,
     /// Comparisons in which both sides gave logits.
     pub with_logits: u64,
     /// Graph nodes that audits checked, and those that they couldn't.
@@ -98,9 +99,10 @@ impl Totals {
             Event::DecodedForFinding(time) => self.decoding_for_findings += time,
             Event::Minimal => {}
             Event::Withdrawn(path) => self.findings.retain(|known| known.path != path),
-            Event::Unconfirmed { was_tried, .. } => {
+            Event::Unconfirmed { doubt, .. } => {
                 self.unconfirmed += 1;
-                self.untried += u64::from(!was_tried);
+                self.untried += u64::from(doubt == Doubt::CutOff);
+                self.not_shown_again += u64::from(doubt == Doubt::NotShownAgain);
             }
             Event::Timed { searching, decoding } => {
                 self.searching += searching;

@@ -40,10 +40,9 @@ pub enum Event {
     Withdrawn(PathBuf),
     /// A hit of a bug that has a finding already.
     Repeated(Listed),
-    /// A hit that didn't show again, or that there was no time to try again.
     Unconfirmed {
         path: PathBuf,
-        was_tried: bool,
+        doubt: Doubt,
     },
     /// Time that a job has spent searching, and how much of that inside llama.cpp's decode.
     Timed {
@@ -63,4 +62,14 @@ impl Events {
         // The receiver outlives every job.
         let _ = self.0.send(event);
     }
+}
+
+/// Why a hit is left unconfirmed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doubt {
+    NotShownAgain,
+    /// The run ended first, and it may be a new finding.
+    CutOff,
+    /// The run ended first, but the base has shown the fault, so confirming it could not have made it new.
+    CutOffOnBase,
 }

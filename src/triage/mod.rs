@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use base::fitted_to;
 use bugs::Bug;
 pub use bugs::Listed;
-pub use event::{Event, Events};
+pub use event::{Doubt, Event, Events};
 use folder::Folder;
 use recognise::Suspect;
 pub use record::Record;
@@ -92,13 +92,15 @@ impl<'a> Triage<'a> {
 
     /// Looks into a hit of the search. Returns it if it is a new finding, for [`Self::finish`].
     pub fn hit(&mut self, hit: Hit) -> Result<Option<Unshrunk>> {
-        match self.sort(hit.clone()) {
-            Err(Error::Interrupted) => self.keep_unconfirmed(&hit).and(Err(Error::Interrupted)),
+        let mut doubt = Doubt::CutOff;
+        match self.sort(hit.clone(), &mut doubt) {
+            Err(Error::Interrupted) => self.keep_unconfirmed(&hit, doubt).and(Err(Error::Interrupted)),
             sorted => sorted,
         }
     }
 
-    fn sort(&mut self, hit: Hit) -> Result<Option<Unshrunk>> {
+    /// Keeps `doubt` at what would be left open, were it interrupted.
+    fn sort(&mut self, hit: Hit, doubt: &mut Doubt) -> Result<Option<Unshrunk>> {
         self.switch_to(&hit.builds)?;
         let hit = if self.fails_in_known_place(&hit)? { hit } else { self.with_route_thinned(hit)? };
         let hit = self.blame(hit)?;
@@ -109,6 +111,9 @@ impl<'a> Triage<'a> {
             return self.meet(&bug, Status::Known, &suspect);
         }
         let status = if is_fixed { Status::Fixed } else { self.likely_status(&suspect.finding.minimal)? };
+        if status != Status::New {
+            *doubt = Doubt::CutOffOnBase;
+        }
         // Only a base can change that.
         let is_final = status != Status::New || self.base.is_none();
         let could_be = |bug: &Bug| !bug.is_accepted && bug.status.map_or(is_final, |known| known == status);
@@ -145,7 +150,7 @@ impl<'a> Triage<'a> {
         let origin = self.origin();
         let Some(evidence) = self.confirm(hit)? else { return Ok(None) };
         match evidence.rate.hits {
-            0 => self.save_unconfirmed(evidence).map(|()| None),
+            0 => self.save_unconfirmed(evidence, Doubt::NotShownAgain).map(|()| None),
             _ => Ok(Some(Finding { origin, ..self.harness.finding(evidence) })),
         }
     }
@@ -161,17 +166,17 @@ impl<'a> Triage<'a> {
     }
 
     /// For a hit that there was no time to look into.
-    pub fn keep_unconfirmed(&mut self, Hit { case, comparison, builds, .. }: &Hit) -> Result<()> {
+    pub fn keep_unconfirmed(&mut self, Hit { case, comparison, builds, .. }: &Hit, doubt: Doubt) -> Result<()> {
         self.switch_to(builds)?;
-        self.save_unconfirmed(Evidence { case: case.clone(), comparison: comparison.clone(), rate: Rate::default() })
+        let evidence = Evidence { case: case.clone(), comparison: comparison.clone(), rate: Rate::default() };
+        self.save_unconfirmed(evidence, doubt)
     }
 
-    fn save_unconfirmed(&mut self, evidence: Evidence) -> Result<()> {
-        let was_tried = evidence.rate.runs > 0;
+    fn save_unconfirmed(&mut self, evidence: Evidence, doubt: Doubt) -> Result<()> {
         let mut finding = self.new_finding(evidence);
         finding.cause = finding.describe_cause();
         let path = self.shared.options.findings.save_unconfirmed(&finding, self.harness.setup())?;
-        self.events.tell(Event::Unconfirmed { path, was_tried });
+        self.events.tell(Event::Unconfirmed { path, doubt });
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use crate::compare::{Harness, Mode, Which};
 use crate::error::Result;
 use crate::result::{Comparison, Failure, FailureKind, SideResult, Stage, Verdict};
 use crate::search::candidate::Candidate;
-use crate::triage::{Event, Hit, Postponed, Triage};
+use crate::triage::{Doubt, Event, Hit, Postponed, Triage};
 
 /// While the search goes on, work on findings gets one share of this many of a job's time.
 const SHARES: u32 = 5;
@@ -39,7 +39,7 @@ impl Job<'_> {
         let failure = Some(Failure::new(FailureKind::Hang, Stage::Decode, message, Vec::new()));
         let side = SideResult { failure, ..SideResult::default() };
         let hit = self.hit(case, &Comparison::new(Verdict::Hang, side.clone(), side));
-        self.triage.keep_unconfirmed(&hit)
+        self.triage.keep_unconfirmed(&hit, Doubt::CutOff)
     }
 
     pub(super) fn follow_up(

@@ -1,6 +1,7 @@
 //! Which faults are new, which known and which fixed.
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rand::{Rng, SeedableRng};
 
@@ -8,7 +9,7 @@ use super::{Campaign, wrong_when};
 use crate::case::{Knob, Model, Relation, Step};
 use crate::generate::Random;
 use crate::result::{Stage, Status};
-use crate::target::fake::{Fault, Request};
+use crate::target::fake::{Fake, Fault, Request};
 use crate::triage::UNSETTLED;
 
 const THREADS: &str = "MUL_MAT gives wrong values with several threads: ";
@@ -32,6 +33,29 @@ fn lacks_mamba2(request: &Request) -> Option<Fault> {
 fn long(mut campaign: Campaign) -> Campaign {
     campaign.search.runs = Some(800);
     campaign
+}
+
+#[test]
+fn a_hit_that_is_cut_off_leaves_the_gate_undecided_only_if_the_base_has_not_shown_it() {
+    for (base_has_it, undecided) in [(true, 0), (false, 1)] {
+        let has_asked_base = Arc::new(AtomicBool::new(false));
+        let is_confirming = has_asked_base.clone();
+        let campaign = Campaign::new(move |request| {
+            let fault = from_eight_threads(request)?;
+            Some(if is_confirming.load(Ordering::Relaxed) { Fault::Hang } else { fault })
+        });
+        let mut campaign = campaign.varying(&[Relation::Threads]).for_seconds(2, 0);
+        let base = Fake::build("base", campaign.builds[0].setup(), move |request| {
+            let fault = from_eight_threads(request)?;
+            has_asked_base.store(true, Ordering::Relaxed);
+            base_has_it.then_some(fault)
+        });
+        // The space doesn't hear of it, so that it runs only on hits.
+        campaign.options.base = Some(base);
+        let totals = campaign.run().totals;
+        assert_eq!((totals.findings.len(), totals.unconfirmed, totals.not_shown_again), (0, 1, 0));
+        assert_eq!(totals.untried, undecided);
+    }
 }
 
 #[test]
