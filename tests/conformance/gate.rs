@@ -55,16 +55,22 @@ fn the_gate_holds_unaided_over_three_seeds() {
     let (old, new, copy) = (build(6999), build(7126), sandbox.path("copy"));
     Outcome::of(Command::new("cp").arg("-a").arg(build(9222)).arg(&copy)).exits(0);
     for seed in 1..=3 {
-        let gate = |a: &str, base: &str, code| {
-            let line = format!("fuzz --a {a} --base {base} --time 2m --seed {seed} --json");
-            let result = sandbox.run(&line).exits(code).json();
+        let gate = |a: &str, base: &str| {
+            let outcome = sandbox.run(&format!("fuzz --a {a} --base {base} --time 2m --seed {seed} --json"));
+            let result = outcome.json();
+            outcome.exits(i32::from(!titles(&result, "new").is_empty()));
             std::fs::remove_dir_all(sandbox.path("crashes")).unwrap();
             println!("seed {seed}: new {:?}, fixed {:?}", titles(&result, "new"), titles(&result, "fixed"));
             result
         };
-        assert!(wipes_the_state(&titles(&gate(&old, &new, 1), "new")));
-        assert!(wipes_the_state(&titles(&gate(&new, &old, 0), "fixed")));
-        gate(&build(9222), &copy.display().to_string(), 0);
+        assert!(wipes_the_state(&titles(&gate(&old, &new), "new")));
+        let mended = gate(&new, &old);
+        assert!(wipes_the_state(&titles(&mended, "fixed")));
+        // 7126 adds this pre-tokenizer, on which its own llama-tokenize overflows the stack.
+        for added in mended["findings"].as_array().unwrap().iter().filter(|finding| finding["status"] == "new") {
+            assert_eq!(added["cause"], "crash in the tokenizer with the afmoe pre-tokenizer", "{added}");
+        }
+        assert_eq!(titles(&gate(&build(9222), &copy.display().to_string()), "new"), [""; 0]);
     }
 }
 
