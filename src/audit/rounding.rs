@@ -101,8 +101,8 @@ fn to_bf16(activations: &[f64]) -> Rounded {
 }
 
 fn near_f16(activations: &[f64]) -> Rounded {
-    // A sum in F16 is rounded after every sixteen terms, to a whole step at least.
-    let underflow = F16_STEP * (activations.len().div_ceil(16) as f64).sqrt();
+    // However small they are, each weight and each term may be rounded to a whole step.
+    let underflow = F16_STEP * activations.iter().map(|activation| activation.abs() + 1.0).sum::<f64>();
     Rounded { doubts: vec![F16_STEP; activations.len()], underflow, ..exactly(activations.to_vec()) }
 }
 

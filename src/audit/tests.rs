@@ -109,8 +109,23 @@ fn a_devices_product_over_a_cache_may_round_its_sum_to_f16_after_every_sixteen_t
     // The sum is large on its way, and nearly nothing at its end.
     assert!(excess(&[vec![1.06; 4000], vec![-1.0; 4240]].concat(), 0.0) < 1.0);
     assert!(excess(&[1.0, -1.0].repeat(64), 2.0) > 1.0);
-    // A tiny sum keeps few bits.
-    assert!(excess(&[1e-6, 5e-7], 0.0) < 1.0 && excess(&[1e-6, 5e-7], 2e-7) > 1.0);
+}
+
+#[test]
+fn a_device_may_round_each_weight_and_each_term_to_f16_which_only_tiny_ones_feel() {
+    let excess = |weight: f32, activation: f32, is_coarse: bool, spoil: f32| {
+        let sum = 256.0 * (f16::from_f32(weight) * f16::from_f32(activation)).to_f32();
+        let weights = Array { weight: Some(0), ..array([256, 1], vec![weight; 256]) };
+        let inputs = vec![weights, array([256, 1], vec![activation; 256])];
+        let node = Node { is_coarse, ..node("MUL_MAT", inputs, array([1, 1], vec![spoil * sum])) };
+        Checker::default().check(&node).unwrap().excess()
+    };
+    // First the weight is 3.4 of F16's smallest steps, and then the term.
+    for (weight, activation) in [(2e-7, 64.0), (2e-4, 1e-3)] {
+        assert!(excess(weight, activation, true, 1.0) < 1.0 && excess(weight, activation, false, 1.0) > 1.0);
+        assert!(excess(weight, activation, true, 2.0) > 1.0);
+    }
+    assert!(excess(0.02, 0.1, true, 1.0) < 1.0 && excess(0.02, 0.1, true, 1.01) > 1.0);
 }
 
 /// Over equal scores to these values. Its output is `spoil` of their mean as an F16 sums it.

@@ -149,3 +149,20 @@ fn tensors_that_are_split_over_devices_are_not_audited() {
     run(&sandbox, &format!("audit -m m.gguf {side}")).refuses(&["an audit can't read the tensors of -sm tensor"]);
     run(&sandbox, &format!("fuzz --vary kernels {side}")).refuses(&["can't vary kernels", "-sm tensor"]);
 }
+
+#[test]
+fn a_product_of_weights_too_small_for_f16_passes_the_audit() {
+    let sandbox = Sandbox::new();
+    sandbox.run("model new llama --set layers=1 -o m.gguf").exits(0);
+    let mut model = std::fs::read(sandbox.path("m.gguf")).unwrap();
+    // The file ends in the feed-forward's three matrices.
+    for weight in model.rchunks_exact_mut(4).take(3 * 64 * 64) {
+        let tiny = f32::from_le_bytes((&*weight).try_into().unwrap()) * 1e-6;
+        weight.copy_from_slice(&tiny.to_le_bytes());
+    }
+    sandbox.write("m.gguf", model);
+    let side = format!("--a 'GGML_VK_VISIBLE_DEVICES=0 {}'", build(9222));
+    let audit = run(&sandbox, &format!("audit -m m.gguf {side} --op MUL_MAT --json -- -c 64 -fa off")).exits(0).json();
+    let underflows = |op: &serde_json::Value| op["type"] == "f32" && op["error"].as_f64() > Some(0.01);
+    assert!(audit["ops"].as_array().unwrap().iter().any(underflows), "{audit}");
+}
