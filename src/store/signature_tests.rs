@@ -69,8 +69,8 @@ fn a_listed_bug_is_split_only_by_its_symptoms_kernels_or_learned_families() {
         ("plamo2-sequences", 2),
         // Two operations on two types, and once with no audit to name the operation.
         ("q8_1-sum", 5),
-        // On one family it needs outliers to show.
-        ("repack-one-head", 2),
+        // Its case on one learned family needs outliers, and on another scales.
+        ("repack-one-head", 3),
         // Two families, and two triggers on one of them.
         ("reserve-streams", 3),
         // The state of one sequence, or of the whole context.
