@@ -109,6 +109,8 @@ fn a_devices_product_over_a_cache_may_round_its_sum_to_f16_after_every_sixteen_t
     // The sum is large on its way, and nearly nothing at its end.
     assert!(excess(&[vec![1.06; 4000], vec![-1.0; 4240]].concat(), 0.0) < 1.0);
     assert!(excess(&[1.0, -1.0].repeat(64), 2.0) > 1.0);
+    // A tiny sum keeps few bits: two terms may lose four steps of F16, and not five.
+    assert!(excess(&[1e-6, 5e-7], 0.0) < 1.0 && excess(&[1e-6, 5e-7], 3e-7) > 1.0);
 }
 
 #[test]
